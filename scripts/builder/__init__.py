@@ -1,0 +1,1 @@
+"""The build: finds or fetches a toolchain, then compiles everything under sycl/."""

@@ -1,0 +1,73 @@
+"""Builds xpu_ops/_native. Each step's output is cached under a hash of its inputs, so a rebuild is incremental."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from . import cache
+from .images import compile_ptx, compile_spirv
+from .toolchain import Toolchain, find_toolchain, run
+
+HOST_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-unknown-pragmas")
+OUTPUTS_KEPT = 4  # for each step
+
+Step = Callable[[Toolchain, Path, Path], None]  # compiles a source into a folder
+
+
+def build_native(sycl: Path, extension: Path) -> None:
+    """Builds the sources under `sycl` into the Python module `extension` and the files beside it."""
+    tools = find_toolchain()
+    shared = [*sorted(sycl.rglob("*.hpp")), *sorted(Path(__file__).parent.glob("*.py"))]
+    fingerprint = tools.identity().encode() + b"".join(path.read_bytes() for path in shared)
+
+    def cached(name: str, step: Step, source: Path) -> Path:
+        outputs = cache.root() / "outputs" / f"{source.stem}-{name}"
+        key = hashlib.sha256(fingerprint + source.read_bytes()).hexdigest()[:16]
+        folder = cache.entry(outputs / key, lambda draft: step(tools, source, draft))
+        cache.prune(outputs, OUTPUTS_KEPT)
+        return folder
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+
+        def start(name: str, step: Step, *sources: Path) -> list[Future[Path]]:
+            return [pool.submit(cached, name, step, source) for source in sources]
+
+        kernels = sorted(sycl.glob("kernels/*.cpp"))
+        images = start("spirv", compile_spirv, *kernels) + start("ptx", compile_ptx, *kernels)
+        objects = start("object", _compile_object, *kernels, sycl / "python/binding.cpp")
+        launchers = start("launcher", _compile_cuda_launcher, sycl / "launchers/cuda.cpp")
+        launchers += start("launcher", _compile_sycl_launchers, sycl / "launchers/sycl.cpp")
+
+    target = extension.parent
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as name:
+        draft = Path(name) / "new"
+        for step in images:
+            shutil.copytree(step.result(), draft / "images", dirs_exist_ok=True)
+        for step in launchers:
+            shutil.copytree(step.result(), draft, dirs_exist_ok=True)
+        run(tools.cxx, "-shared", "-s", *(step.result() / "host.o" for step in objects), "-o", draft / extension.name)
+        if target.exists():
+            target.rename(Path(name) / "old")
+        draft.rename(target)
+
+
+def _compile_object(tools: Toolchain, source: Path, folder: Path) -> None:
+    headers = ("-isystem", tools.runtimes[min(tools.runtimes)] / "include", "-isystem", tools.python_headers)
+    run(tools.cxx, *HOST_FLAGS, *headers, "-c", source, "-o", folder / "host.o")
+
+
+def _compile_cuda_launcher(tools: Toolchain, source: Path, folder: Path) -> None:
+    run(tools.cxx, *HOST_FLAGS, "-shared", "-s", source, "-ldl", "-o", folder / "libcuda_launcher.so")
+
+
+def _compile_sycl_launchers(tools: Toolchain, source: Path, folder: Path) -> None:
+    for major, runtime in tools.runtimes.items():
+        run(
+            *(tools.cxx, *HOST_FLAGS, "-shared", "-s", "-isystem", runtime / "include", source),
+            *(runtime / f"lib/libsycl.so.{major}", "-o", folder / f"libsycl{major}_launcher.so"),
+        )

@@ -1,0 +1,60 @@
+// How a kernel file offers its entry points to Python.
+#pragma once
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "device.hpp"
+#include "tensor.hpp"
+
+// Where a call's kernels run.
+class Queue {
+ public:
+  const Device& device;
+  void* const stream;
+  Fault* const fault;
+
+  // Uninitialised device memory for the kernels of this call.
+  template <class T> T* scratch(int64_t count) { return static_cast<T*>(allocate(count * sizeof(T))); }
+
+ protected:
+  Queue(const Device& device, void* stream, Fault* fault) : device(device), stream(stream), fault(fault) {}
+  ~Queue() = default;
+  virtual void* allocate(int64_t bytes) = 0;
+};
+
+using Value = std::variant<Tensor, int64_t, double, std::string_view>;
+
+struct Entry {
+  const char* name;
+  int arity;
+  void (*call)(Queue&, const Value*);
+};
+
+inline std::vector<Entry>& entries() {
+  static std::vector<Entry> all;
+  return all;
+}
+
+template <auto Function> struct Export;
+
+template <class... Parameters, void (*Function)(Queue&, Parameters...)> struct Export<Function> {
+  explicit Export(const char* name) {
+    entries().push_back({name, sizeof...(Parameters), [](Queue& queue, const Value* values) {
+                           call(queue, values, std::index_sequence_for<Parameters...>{});
+                         }});
+  }
+
+ private:
+  template <class T> using Held = std::conditional_t<std::is_integral_v<T>, int64_t, std::decay_t<T>>;
+
+  template <size_t... I> static void call(Queue& queue, const Value* values, std::index_sequence<I...>) {
+    Function(queue, std::get<Held<Parameters>>(values[I])...);
+  }
+};
+
+// Makes `void function(Queue&, ...)` callable by its name. It takes const Tensor&, int64_t, bool, double and
+// std::string_view, a tensor first. It throws std::invalid_argument for what it cannot take.
+#define XPU_OPS_EXPORT(function) [[maybe_unused]] static const Export<function> function##_export(#function)

@@ -1,0 +1,28 @@
+// Starts a kernel: a struct with `static void run(Item, arguments...)`.
+#pragma once
+#include <sycl/sycl.hpp>
+#include <typeinfo>
+
+#include "entry.hpp"
+
+using Item = sycl::nd_item<2>;  // index 0 is the line within a work-group, and index 1 the lane
+
+// Each argument is a pointer or holds none: DPC++ then passes them one to one, and pointers stay global.
+template <class Kernel, class... Args> void launch(Queue& queue, [[maybe_unused]] Grid grid, Args... args) {
+#ifdef __SYCL_DEVICE_ONLY__  // never run: it makes the compiler emit the kernel
+  static_cast<sycl::handler*>(queue.stream)->parallel_for<Kernel>(sycl::nd_range<2>{}, [args...](Item item) {
+    Kernel::run(item, args...);
+  });
+#else
+  if (grid.groups == 0) return;
+  static const std::string name = std::string("_ZTS") + typeid(Kernel).name();
+  const Argument list[] = {{&args, sizeof args, std::is_pointer_v<Args>}...};
+  queue.device.launcher->launch(queue.stream, name.c_str(), grid, list, sizeof...(Args));
+#endif
+}
+
+// Calls `body(i)` for i in [0, Count) with the loop unrolled, so that arrays indexed by i stay in registers.
+template <int Count, class Body> void unrolled(Body body) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) body(i);
+}

@@ -1,0 +1,195 @@
+// Embedding: y[token] = weight[ids[token] - start] * scale, or zeros for an id outside this shard of the table.
+//
+// The backward uses no atomics, so it repeats bit for bit. It sorts the tokens by row, and each row of the gradient
+// then sums its tokens in order and is written once. So that a frequent id does not leave one work-group with all the
+// work, each aligned block of 16, 256, ... sorted tokens that share a row is summed beforehand, in parallel. A row
+// then adds at most 30 terms of each block size.
+#include "../common/indices.hpp"
+#include "../common/sort.hpp"
+
+constexpr int kColumns = 4;
+constexpr int kFanBits = 4, kFan = 1 << kFanBits;
+
+// The rows [start, start + rows) of a table whose valid ids are [0, limit). A negative limit allows any id.
+struct Shard {
+  Indices ids;
+  int64_t start, limit;
+  int32_t rows;
+
+  static Shard of(const Tensor& ids, const Tensor& table, int64_t start, int64_t limit) {
+    return {Indices::of(ids), start, limit, checked_count(table.size(-2), "rows")};
+  }
+
+  static constexpr int32_t kElsewhere = -1, kInvalid = -2;
+  int32_t row(const void* from, int32_t token, Fault* fault) const {
+    const int64_t id = ids.read(from, token);
+    if (limit >= 0 && (id < 0 || id >= limit)) {
+      report(fault, IndexKind::Id, id, limit);
+      return kInvalid;
+    }
+    return id >= start && id - start < rows ? int32_t(id - start) : kElsewhere;
+  }
+};
+
+template <class T, int Width> struct Embedding {
+  static void run(Item item, const void* ids, const T* weight, T* y, Fault* fault, int64_t weight_stride, Real<T> scale,
+                  Shard shard, Tiles<kColumns> tiles) {
+    const Cell cell = tiles.cell(item);
+    if (cell.row >= tiles.rows) return;
+    const int32_t row = shard.row(ids, cell.row, fault);
+    y += cell.row_start(Width);
+    if (row < 0) {
+      return store_cell<kColumns, Width>(y, cell, [&](int, int) { return row == Shard::kInvalid ? kNaN : 0.0f; });
+    }
+    Pack<T, Width> held[kColumns];
+    load_cell(held, weight + row * weight_stride, cell);
+    if (scale != 1) return store_cell<kColumns, Width>(y, cell, [&](int c, int i) { return held[c][i] * scale; });
+    cell.each<kColumns>([&](int c) { held[c].store(y + cell.column(c) * Width); });  // the very bits, a NaN's too
+  }
+};
+
+// A key is a row above its token. A token that gives no gradient gets the row after the last.
+inline int32_t row_of(uint64_t key) { return key >> 32; }
+inline int32_t token_of(uint64_t key) { return uint32_t(key); }
+
+struct MakeKeys {
+  static void run(Item item, const void* ids, uint64_t* keys, Fault* fault, int64_t padding_row, Shard shard,
+                  Tiles<1> tiles) {
+    const Cell cell = tiles.cell(item);
+    if (!cell.has(0)) return;
+    const int32_t row = shard.row(ids, cell.first, fault);
+    keys[cell.first] = uint64_t(row < 0 || row == padding_row ? shard.rows : row) << 32 | uint32_t(cell.first);
+  }
+};
+
+// starts[row] is the number of keys of earlier rows.
+struct FindStarts {
+  static void run(Item item, const uint64_t* keys, int32_t* starts, int32_t tokens, Tiles<1> tiles) {
+    const Cell cell = tiles.cell(item);
+    if (!cell.has(0)) return;
+    int32_t earlier = 0;
+    for (int32_t step = 1 << (31 - sycl::clz(tokens | 1)); step > 0; step /= 2) {
+      if (earlier + step <= tokens && row_of(keys[earlier + step - 1]) < cell.first) earlier += step;
+    }
+    starts[cell.first] = earlier;
+  }
+};
+
+struct SumShape {
+  Tiles<kColumns> tiles;
+  Strides grad;
+  int32_t tokens, rows;
+};
+
+// A work-item's columns of a sum of gradient rows. The blocks of 2^bits tokens form a level; level 0 is the gradient
+// itself, and `blocks` holds the others one after another.
+template <class T, int Width> struct RowSum {
+  Pack<Real<T>, Width> total[kColumns] = {};
+
+  static int32_t first_block(int32_t tokens, int bits) {
+    int32_t first = 0;
+    for (int lower = kFanBits; lower < bits; lower += kFanBits) first += tokens >> lower;
+    return first;
+  }
+
+  // Adds the block of 2^bits sorted tokens that begins at `at`.
+  void add(const T* grad, const Real<T>* blocks, const uint64_t* keys, int32_t at, int bits, const Cell& cell,
+           const SumShape& shape) {
+    if (bits == 0) return add(grad + shape.grad.offset(token_of(keys[at])), cell);
+    add(blocks + int64_t(first_block(shape.tokens, bits) + (at >> bits)) * cell.end * Width, cell);
+  }
+
+ private:
+  template <class Term> void add(const Term* row, const Cell& cell) {
+    Pack<Term, Width> terms[kColumns];
+    load_cell(terms, row, cell);
+    cell.each<kColumns>(
+        [&](int c) { total[c] = make_pack<Real<T>, Width>([&](int i) { return total[c][i] + terms[c][i]; }); });
+  }
+};
+
+template <class T, int Width> struct SumBlocks {
+  static void run(Item item, const T* grad, const uint64_t* keys, Real<T>* blocks, int32_t bits, SumShape shape) {
+    const Cell cell = shape.tiles.cell(item);
+    if (cell.row >= shape.tiles.rows) return;
+    const int32_t at = cell.row << bits, row = row_of(keys[at]), lower = bits - kFanBits;
+    if (row == shape.rows || row != row_of(keys[at + (1 << bits) - 1])) return;
+    RowSum<T, Width> sum;
+    for (int part = 0; part < kFan; ++part) sum.add(grad, blocks, keys, at + (part << lower), lower, cell, shape);
+    Real<T>* const block = blocks + int64_t(sum.first_block(shape.tokens, bits) + cell.row) * cell.end * Width;
+    cell.each<kColumns>([&](int c) { sum.total[c].store(block + cell.column(c) * Width); });
+  }
+};
+
+template <class T, int Width> struct SumRows {
+  static void run(Item item, const T* grad, const uint64_t* keys, const int32_t* starts, const Real<T>* blocks,
+                  T* weight_grad, Real<T> scale, SumShape shape) {
+    const Cell cell = shape.tiles.cell(item);
+    if (cell.row >= shape.tiles.rows) return;
+    RowSum<T, Width> sum;
+    const int32_t end = starts[cell.row + 1];
+    for (int32_t at = starts[cell.row]; at < end;) {
+      // The largest block that begins here and fits.
+      const int bits = sycl::min(sycl::ctz(at), 31 - sycl::clz(end - at)) / kFanBits * kFanBits;
+      sum.add(grad, blocks, keys, at, bits, cell, shape);
+      at += 1 << bits;
+    }
+    store_cell<kColumns, Width>(weight_grad + cell.row_start(Width), cell,
+                                [&](int c, int i) { return sum.total[c][i] * scale; });
+  }
+};
+
+// Calls `body(type, width, columns)` for rows like those of `source`.
+template <class Body> void with_rows(Queue& queue, const Tensor& source, Body body) {
+  if (source.dtype == DType::Float64 && !queue.device.has_fp64) {
+    throw std::invalid_argument(std::string("expected a device with fp64 for float64 or complex128, got ") +
+                                queue.device.name);
+  }
+  const int32_t length = checked_count(source.size(-1), "elements in a row");
+  with_type<BF16, F16, float, double>(source.dtype, [&](auto type) {
+    with_width<TYPE_OF(type)>(queue, length, {&source}, [&](auto width) { body(type, width, length / width); });
+  });
+}
+
+void embedding(Queue& queue, const Tensor& weight, const Tensor& ids, const Tensor& y, int64_t start, int64_t limit,
+               double scale) {
+  with_rows(queue, weight, [&](auto type, auto width, int32_t columns) {
+    using T = TYPE_OF(type);
+    const auto tiles = Tiles<kColumns>::of(queue, checked_count(ids.elements(), "ids"), columns);
+    launch<Embedding<T, VALUE_OF(width)>>(queue, tiles.grid(), ids.as<const void>(), weight.as<const T>(), y.as<T>(),
+                                          queue.fault, weight.stride(-2), Real<T>(scale),
+                                          Shard::of(ids, weight, start, limit), tiles);
+  });
+}
+XPU_OPS_EXPORT(embedding);
+
+// `padding_row` counts from the shard's start. It need not be in the shard.
+void embedding_backward(Queue& queue, const Tensor& grad, const Tensor& ids, const Tensor& weight_grad, int64_t start,
+                        int64_t limit, int64_t padding_row, double scale) {
+  if (weight_grad.elements() == 0) return;
+  const Shard shard = Shard::of(ids, weight_grad, start, limit);
+  const int32_t tokens = checked_count(ids.elements(), "ids");
+  with_rows(queue, grad, [&](auto type, auto width, int32_t columns) {
+    using T = TYPE_OF(type);
+    constexpr int kWidth = VALUE_OF(width);
+    auto* const unsorted = queue.scratch<uint64_t>(int64_t(2) * tokens);
+    auto* const starts = queue.scratch<int32_t>(shard.rows + 1);
+    auto* const blocks = queue.scratch<Real<T>>(int64_t(tokens / (kFan - 1)) * columns * kWidth);
+
+    const auto each_token = Tiles<1>::of(queue, 1, tokens), each_start = Tiles<1>::of(queue, 1, shard.rows + 1);
+    launch<MakeKeys>(queue, each_token.grid(), ids.as<const void>(), unsorted, queue.fault, padding_row, shard,
+                     each_token);
+    const uint64_t* const keys = sort_keys(queue, unsorted, unsorted + tokens, tokens);
+    launch<FindStarts>(queue, each_start.grid(), keys, starts, tokens, each_start);
+
+    SumShape shape{{}, Strides::of_rows(grad), tokens, shard.rows};
+    for (int32_t bits = kFanBits; int64_t(tokens) >> bits; bits += kFanBits) {
+      shape.tiles = Tiles<kColumns>::of(queue, tokens >> bits, columns);
+      launch<SumBlocks<T, kWidth>>(queue, shape.tiles.grid(), grad.as<const T>(), keys, blocks, bits, shape);
+    }
+    shape.tiles = Tiles<kColumns>::of(queue, shard.rows, columns);
+    launch<SumRows<T, kWidth>>(queue, shape.tiles.grid(), grad.as<const T>(), keys, static_cast<const int32_t*>(starts),
+                               static_cast<const Real<T>*>(blocks), weight_grad.as<T>(), Real<T>(scale), shape);
+  });
+}
+XPU_OPS_EXPORT(embedding_backward);

@@ -1,0 +1,185 @@
+// Total variation distance: each element is |p - q| / 2, and its gradient is sign(p - q) / 2 for p.
+// The forward keeps only those signs, 2 bits each, and the backward expands them.
+//
+// A column is the elements whose signs share a byte or two, so that one work-item writes them. On a GPU they are
+// neighbours. On the CPU device, and in rows that 4 does not divide, they are a quarter of the row apart: then
+// neighbouring work-items take neighbouring elements.
+#include "../common/loss.hpp"
+
+constexpr int kColumns = 4;
+constexpr uint32_t kAbove = 1, kBelow = 2;  // p > q, p < q
+
+template <class T, int Width, bool Adjacent> struct Column {
+  static constexpr int kSize = Width > 4 ? Width : 4, kPacks = kSize / Width;
+  using Signs = std::conditional_t<kSize == 8, uint16_t, uint8_t>;
+  Pack<T, Width> packs[kPacks];
+
+  // Calls `body(pack, offset)` for the column's packs that lie in the row.
+  template <class Body> static void each(int32_t column, int32_t columns, int32_t length, Body body) {
+    unrolled<kPacks>([&](int pack) {
+      const int32_t at = Adjacent ? column * kSize + pack : column + pack * columns;
+      if (Adjacent || at < length) body(pack, at);
+    });
+  }
+  static Column load(const T* row, int32_t column, int32_t columns, int32_t length) {
+    Column result{};
+    each(column, columns, length, [&](int pack, int32_t at) { result.packs[pack] = Pack<T, Width>::load(row + at); });
+    return result;
+  }
+  template <class Element> static void store(T* row, int32_t column, int32_t columns, int32_t length, Element element) {
+    each(column, columns, length, [&](int pack, int32_t at) {
+      make_pack<T, Width>([&](int i) { return element(pack * Width + i); }).store(row + at);
+    });
+  }
+  float operator[](int i) const { return packs[i / Width][i % Width]; }
+};
+
+struct TvdShape {
+  Tiles<kColumns> tiles;
+  Strides p, q;
+  Labels labels;
+  int32_t length, tiles_per_group;
+  uint32_t above, below;  // kAbove and kBelow, exchanged if p and q were
+};
+
+// Each work-group takes a run of tiles. It writes either `elements` or its entry of `parts`.
+template <class P, class Q, int Width, bool Adjacent> struct Tvd {
+  using Loss = Column<Promoted<P, Q>, Width, Adjacent>;
+
+  static void run(Item item, const P* p, const Q* q, const void* labels, Promoted<P, Q>* elements, LossPart* parts,
+                  typename Loss::Signs* signs, TvdShape shape) {
+    const int32_t first = item.get_group(1) * shape.tiles_per_group;
+    const int32_t end = sycl::min(first + shape.tiles_per_group, shape.tiles.count), length = shape.length;
+    LongSum sum;
+    int32_t kept = 0;
+    for (int32_t tile = first; tile < end; ++tile) {
+      const Cell cell = shape.tiles.cell(item, tile);
+      if (cell.row >= shape.tiles.rows) continue;
+      Column<P, Width, Adjacent> a[kColumns] = {};
+      Column<Q, Width, Adjacent> b[kColumns] = {};
+      if (shape.labels.keep(labels, cell.row)) {
+        kept += cell.first == 0;
+        const P* const p_row = p + shape.p.offset(cell.row);
+        const Q* const q_row = q + shape.q.offset(cell.row);
+        cell.each<kColumns>([&](int c) {
+          a[c] = a[c].load(p_row, cell.column(c), cell.end, length);
+          b[c] = b[c].load(q_row, cell.column(c), cell.end, length);
+        });
+      }
+      float tile_sum = 0;
+      cell.each<kColumns>([&](int c) {
+        const auto distance = [&](int i) { return 0.5f * sycl::fabs(a[c][i] - b[c][i]); };
+        float column_sum = 0;
+        uint32_t bits = 0;
+        unrolled<Loss::kSize>([&](int i) {
+          column_sum += distance(i);
+          bits |= (a[c][i] > b[c][i] ? shape.above : a[c][i] < b[c][i] ? shape.below : 0) << 2 * i;
+        });
+        tile_sum += column_sum;
+        if (signs) signs[cell.row_start(1) + cell.column(c)] = bits;
+        if (elements) Loss::store(elements + int64_t(cell.row) * length, cell.column(c), cell.end, length, distance);
+      });
+      sum.add(tile_sum);
+    }
+    if (!parts) return;
+    const float loss = sycl::reduce_over_group(item.get_group(), sum.total, sycl::plus<float>());
+    kept = sycl::reduce_over_group(item.get_group(), kept, sycl::plus<int32_t>());
+    if (item.get_local_linear_id() == 0) parts[item.get_group(1)] = {loss, float(kept)};
+  }
+};
+
+// With a `divisor`, `grad` is one number. `half` is 1/2 for p's gradient and -1/2 for q's.
+template <class T, class Grad, int Width, bool Adjacent> struct TvdBackward {
+  using Out = Column<T, Width, Adjacent>;
+
+  static void run(Item item, const Grad* grad, const float* divisor, const typename Out::Signs* signs, T* out,
+                  float half, int32_t length, Strides grad_strides, Tiles<kColumns> tiles) {
+    const Cell cell = tiles.cell(item);
+    if (cell.row >= tiles.rows) return;
+    uint32_t bits[kColumns];
+    cell.each<kColumns>([&](int c) { bits[c] = signs[cell.row_start(1) + cell.column(c)]; });
+    const auto write = [&](int c, auto magnitude) {
+      Out::store(out + int64_t(cell.row) * length, cell.column(c), cell.end, length, [&](int i) {
+        return bits[c] & kAbove << 2 * i ? magnitude(i) : bits[c] & kBelow << 2 * i ? -magnitude(i) : 0.0f;
+      });
+    };
+    if (divisor) {
+      const float magnitude = float(*grad) / *divisor * half;
+      cell.each<kColumns>([&](int c) { write(c, [&](int) { return magnitude; }); });
+    } else {
+      Column<Grad, Width, Adjacent> g[kColumns];
+      grad += grad_strides.offset(cell.row);
+      cell.each<kColumns>([&](int c) { g[c] = g[c].load(grad, cell.column(c), cell.end, length); });
+      cell.each<kColumns>([&](int c) { write(c, [&](int i) { return g[c][i] * half; }); });
+    }
+  }
+};
+
+// Calls `body(width, adjacent, columns)`. Which signs share a byte depends on the device and the length alone, so the
+// backward may take another width than the forward did.
+template <class... Types, class Body>
+void with_columns(Queue& queue, int32_t length, std::initializer_list<const Tensor*> tensors, Body body) {
+  with_width<Types...>(queue, length, tensors, [&](auto width) {
+    if constexpr (VALUE_OF(width) > 1) {
+      body(width, std::true_type{}, length / width);
+    } else if (queue.device.is_gpu && length % 4 == 0) {
+      body(width, std::true_type{}, length / 4);
+    } else {
+      body(width, std::false_type{}, ceil_div(length, 4));
+    }
+  });
+}
+
+// `signs` is uint8 [rows, ceil(V / 4)]. It, `labels` and `divisor` may be None.
+void tvd(Queue& queue, const Tensor& first, const Tensor& second, const Tensor& labels, const Tensor& loss,
+         const Tensor& signs, const Tensor& divisor, std::string_view reduction, int64_t ignore_index) {
+  const bool exchanged = first.dtype > second.dtype, is_reduced = reduction != "none";
+  const Tensor &p = exchanged ? second : first, &q = exchanged ? first : second;
+  TvdShape shape{};
+  shape.p = Strides::of_rows(p);
+  shape.q = Strides::of_rows(q);
+  shape.labels = Labels::of(labels, ignore_index);
+  shape.length = checked_count(p.size(-1), "elements in a row");
+  shape.above = exchanged ? kBelow : kAbove;
+  shape.below = exchanged ? kAbove : kBelow;
+  with_ordered_floats(p, q, [&](auto p_type, auto q_type) {
+    using P = TYPE_OF(p_type);
+    using Q = TYPE_OF(q_type);
+    using Loss = Promoted<P, Q>;
+    with_columns<P, Q>(queue, shape.length, {&p, &q}, [&](auto width, auto adjacent, int32_t columns) {
+      using Kernel = Tvd<P, Q, VALUE_OF(width), VALUE_OF(adjacent)>;
+      shape.tiles = Tiles<kColumns>::of(queue, p.rows(), columns, Work::Looping);
+      // Eight waves of groups: the last, partial one costs little, and one group can still finish the sum quickly.
+      Grid grid = shape.tiles.grid();
+      const int32_t most =
+          std::max<int32_t>(1, 8 * queue.device.resident_items / std::max(1u, grid.height * grid.lanes));
+      shape.tiles_per_group = std::max(1, ceil_div(shape.tiles.count, most));
+      grid.groups = ceil_div(shape.tiles.count, shape.tiles_per_group);
+      LossPart* const parts = is_reduced ? queue.scratch<LossPart>(grid.groups) : nullptr;
+      launch<Kernel>(queue, grid, p.as<const P>(), q.as<const Q>(), labels.as<const void>(),
+                     is_reduced ? nullptr : loss.as<Loss>(), parts, signs.as<typename Kernel::Loss::Signs>(), shape);
+      if (is_reduced) finish_loss<Loss>(queue, parts, grid.groups, loss, divisor, reduction, shape.length);
+    });
+  });
+}
+XPU_OPS_EXPORT(tvd);
+
+// Writes the gradient of p, or of q. Without a `divisor`, `grad` has an element for each of `out`.
+void tvd_backward(Queue& queue, const Tensor& grad, const Tensor& signs, const Tensor& divisor, const Tensor& out,
+                  bool is_for_q) {
+  const int32_t length = checked_count(out.size(-1), "elements in a row");
+  with_float(out.dtype, [&](auto type) {
+    using T = TYPE_OF(type);
+    with_same_or_fp32<T>(grad.dtype, [&](auto grad_type) {
+      using Grad = TYPE_OF(grad_type);
+      with_columns<T>(queue, length, {divisor ? &out : &grad}, [&](auto width, auto adjacent, int32_t columns) {
+        using Kernel = TvdBackward<T, Grad, VALUE_OF(width), VALUE_OF(adjacent)>;
+        const auto tiles = Tiles<kColumns>::of(queue, out.rows(), columns);
+        launch<Kernel>(queue, tiles.grid(), grad.as<const Grad>(), divisor.as<const float>(),
+                       signs.as<const typename Kernel::Out::Signs>(), out.as<T>(), is_for_q ? -0.5f : 0.5f, length,
+                       Strides::of_rows(grad), tiles);
+      });
+    });
+  });
+}
+XPU_OPS_EXPORT(tvd_backward);

@@ -1,0 +1,56 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import as_gpu
+from xpu_ops.runtime.devices import find_device
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+DEVICE = pytest.StashKey[torch.device]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default=os.environ.get("DEVICE"), help="xpu, cuda or cpu; the best present by default")
+
+
+def pytest_configure(config):
+    try:
+        config.stash[DEVICE] = find_device(config.getoption("device"))
+    except (RuntimeError, ValueError) as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def pytest_report_header(config):
+    return f"device: {config.stash[DEVICE]}, torch {torch.__version__}"
+
+
+def pytest_generate_tests(metafunc):
+    if "mapping" in metafunc.fixturenames:
+        is_cpu = metafunc.config.stash[DEVICE].type == "cpu"
+        metafunc.parametrize("mapping", ["own", "gpu"] if is_cpu else ["own"], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.stash[DEVICE]
+
+
+@pytest.fixture
+def mapping(request):
+    """On the CPU device, runs the test a second time with a GPU's wide kernels and grids."""
+    if request.param == "own":
+        yield
+    else:
+        with as_gpu():
+            yield
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)

@@ -1,0 +1,31 @@
+"""SYCL kernels that speed up LLMs on Intel GPUs. The names in `__all__`, and `xpu_ops.ipex`, are the public API."""
+
+from .hf import patch, unpatch
+from .ops.embedding import Embedding, embedding
+from .ops.glu import glu
+from .ops.rms_norm import add_rms_norm, rms_norm
+from .ops.rope import apply_fast_rope_embedding, apply_rotary_pos_emb, rope
+from .ops.rope_frequencies import rope_tables
+from .ops.tvd import TVDLoss, tvd_loss
+from .ops.vocab_parallel import VocabParallelEmbedding
+from .runtime.devices import check_errors
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Embedding",
+    "TVDLoss",
+    "VocabParallelEmbedding",
+    "add_rms_norm",
+    "apply_fast_rope_embedding",
+    "apply_rotary_pos_emb",
+    "check_errors",
+    "embedding",
+    "glu",
+    "patch",
+    "rms_norm",
+    "rope",
+    "rope_tables",
+    "tvd_loss",
+    "unpatch",
+]

@@ -1,0 +1,1 @@
+"""Private: one module for each op. The package's top level exports their public names."""

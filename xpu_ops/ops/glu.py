@@ -1,0 +1,50 @@
+"""Gated linear units."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .checks import check_choice, check_rows, check_same_shape, check_tensor
+from .operator import Launch, define
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+
+def glu(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
+    """Returns `activation(gate) * up`, rounded once. The halves of a packed projection need no copy.
+
+    `activation` is "silu", "gelu" or "gelu_tanh".
+    """
+    check_rows("glu", "gate", gate)
+    check_tensor("glu", "up", up, (gate.dtype,))
+    check_same_shape("glu", "up", up, gate)
+    check_choice("glu", "activation", activation, ACTIVATIONS)
+    return _glu(gate, up, activation)
+
+
+def _forward(launch: Launch, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    y = torch.empty_like(gate, memory_format=torch.contiguous_format)
+    launch("glu", gate, up, y, activation)
+    return y
+
+
+def _gradients(launch: Launch, grad: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    gate_grad, up_grad = gate.new_empty(gate.shape), up.new_empty(up.shape)
+    launch("glu_backward", grad, gate, up, gate_grad, up_grad, activation)
+    return gate_grad, up_grad
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    gate, up, ctx.activation = inputs
+    ctx.save_for_backward(gate, up)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    return _glu_backward(grad, *ctx.saved_tensors, ctx.activation)
+
+
+_glu = define("glu(Tensor gate, Tensor up, str activation) -> Tensor", _forward, save=_save, backward=_backward)
+_glu_backward = define(
+    "glu_backward(Tensor grad, Tensor gate, Tensor up, str activation) -> (Tensor, Tensor)", _gradients
+)

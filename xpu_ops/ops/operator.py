@@ -1,0 +1,85 @@
+"""Makes a launch into a differentiable PyTorch operator, with a short path for plain eager calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from ..runtime import devices
+
+# An op's body: body(launch, *arguments) allocates the outputs, calls launch(entry, ...) and returns them.
+Body = Callable[..., Any]
+Launch = Callable[..., None]
+
+_library = torch.library.Library("xpu_ops", "DEF")
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_transformed = torch._C._are_functorch_transforms_active
+_is_jit_tracing = torch._C._is_tracing
+
+
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether nothing traces, transforms or wraps these tensors, so that a kernel may be launched on them directly."""
+    if is_compiling() or _dispatch_modes() or _is_transformed() or _is_jit_tracing():
+        return False
+    for tensor in tensors:  # noqa: SIM110  (a generator would double the cost of this function)
+        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
+            return False
+    return True
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def define(
+    schema: str, body: Body, *, save: Callable[..., None] | None = None, backward: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """Registers torch.ops.xpu_ops.<name> and returns the function to call it by.
+
+    The schema lists its tensors first. The fake kernel is `body` with a launch that does nothing, so its shapes and
+    strides are the real ones. `save(ctx, inputs, output)` and `backward(ctx, *grads)` are as in
+    torch.library.register_autograd, except that `backward` may leave out trailing Nones.
+    """
+    name, _, parameters = schema.partition("->")[0].partition("(")
+    tensor_count = parameters.count("Tensor")
+
+    def run(*arguments: Any) -> Any:
+        return body(devices.launch, *arguments)
+
+    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if backward is None:
+            raise NotImplementedError(f"{name}: this op has no second derivative")
+        found = backward(ctx, *grads)
+        return (*found, *[None] * (len(ctx.needs_input_grad) - len(found)))
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = body(devices.launch, *arguments)
+        if save:
+            save(ctx, arguments, output)
+        return output
+
+    _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    registered = getattr(torch.ops.xpu_ops, name).default
+    torch.library.register_fake(registered, lambda *arguments: body(lambda *_: None, *arguments), lib=_library)
+    torch.library.register_autograd(registered, gradients, setup_context=save, lib=_library)
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(gradients)}
+    function: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+    def call(*arguments: Any) -> Any:
+        tensors = arguments[:tensor_count]
+        if not is_plain(*tensors):
+            return registered(*arguments)
+        if needs_grad(*tensors) or forward_ad._current_level >= 0:  # the Function refuses a tangent
+            return function.apply(*arguments)
+        return body(devices.launch, *arguments)
+
+    return call

@@ -1,0 +1,251 @@
+"""Rotary position embedding."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime import devices
+from .checks import INDICES, check_choice, check_integer, check_tensor, shape_error
+from .operator import Launch, define, is_plain, needs_grad
+from .rope_frequencies import frequencies_at, parse_scaling
+
+LAYOUTS = ("half", "interleaved")
+ORDERS = {"bhsd": "[batch, heads, seq, dim]", "bshd": "[batch, seq, heads, dim]", "thd": "[tokens, heads, dim]"}
+_HALF = "llama mistral mixtral qwen2 qwen3 gemma phi3 baichuan internlm aquila gpt_neox"
+_INTERLEAVED = "gptj codegen chatglm glm4 cohere"
+FAMILIES = dict.fromkeys(_HALF.split(), "half") | dict.fromkeys(_INTERLEAVED.split(), "interleaved")
+
+
+def rope(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    positions: Tensor | None = None,
+    offset: int | Tensor = 0,
+    layout: str = "half",
+    order: str = "bhsd",
+    inplace: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """Rotates the first R features of each head of `q` and `k`, in one launch, and returns `(q, k)`.
+
+    Tables of shape [rows, R/2] are indexed by `positions + offset`, where `positions` broadcasts to [batch, seq] and
+    defaults to 0..seq-1, and `offset` is an int or a [batch] tensor. Tables of shape [batch, seq, R/2] hold each
+    token's own angles. `layout` is "half" or "interleaved", and `order` is "bhsd", "bshd" or "thd".
+    """
+    batch, seq, dim = _check_heads("rope", q, k, order)
+    check_choice("rope", "layout", layout, LAYOUTS)
+    cos, sin = _checked_tables("rope", cos, sin, q.dtype, batch, seq, dim // 2)
+    offsets = None
+    if isinstance(offset, Tensor):
+        offsets, offset = offset, 0
+        _check_indices("rope", "offset", offsets, (batch,))
+    else:
+        check_integer("rope", "offset", offset)
+    if positions is not None:
+        _check_indices("rope", "positions", positions, (batch, seq))
+    is_indexed = positions is not None or offsets is not None
+    if cos.dim() == 3:
+        if is_indexed or offset != 0:
+            raise ValueError("rope: expected [rows, R/2] tables with positions or an offset, got per-token tables")
+    elif not is_indexed and seq > 0:
+        _check_range(offset, offset + seq - 1, cos.shape[0])
+
+    arguments = (cos, sin, positions, offsets, offset, order, layout, False, False, False, 1.0)
+    return _rope_in_place(q, k, arguments) if inplace else _rope(q, k, *arguments, None)
+
+
+def rotate(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    order: str = "bhsd",
+    layout: str = "half",
+    full_width: bool = False,
+    clockwise: bool = False,
+    dtype: torch.dtype | None = None,
+    op: str = "rope",
+) -> tuple[Tensor, Any]:
+    """RoPE in every form that models use, on per-token tables of shape [batch, seq, width] or [seq, width].
+
+    `layout` may also be "deinterleave", which reads interleaved pairs and writes them half-split. `full_width` tables
+    have a column for each feature, not each pair. `clockwise` negates sin. `dtype` may widen the result to fp32.
+    """
+    batch, seq, dim = _check_heads(op, q, k, order)
+    if dtype is not None and dtype != q.dtype:
+        table_dtype = torch.float32
+    else:
+        table_dtype, dtype = q.dtype, None
+    if cos.dim() == 2:
+        cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
+    cos, sin = _checked_tables(op, cos, sin, table_dtype, batch, seq, dim if full_width else dim // 2)
+    if full_width and cos.shape[-1] % 2:
+        raise shape_error(op, "cos", "[batch, seq, R] with R even", cos)
+    return _rope(q, k, cos, sin, None, None, 0, order, layout, full_width, clockwise, False, 1.0, dtype)
+
+
+def apply_rotary_pos_emb(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+) -> tuple[Tensor, Tensor]:
+    """Stands in for transformers' Llama function: `x * cos + rotate_half(x) * sin`, in torch's promoted dtype."""
+    op = "apply_rotary_pos_emb"
+    check_tensor(op, "q", q)
+    check_tensor(op, "cos", cos)
+    check_tensor(op, "sin", sin)
+    # The tables' axes that follow the inserted one tell where the heads are.
+    after_heads = cos.dim() - unsqueeze_dim if unsqueeze_dim >= 0 else -1 - unsqueeze_dim
+    if after_heads == 1:
+        order = "thd" if q.dim() == 3 else "bshd"
+    elif after_heads == 2 or (after_heads == 3 and cos.dim() == 3 and cos.shape[0] == 1):
+        order = "bhsd"
+    else:
+        raise ValueError(
+            f"{op}: expected unsqueeze_dim to insert the axis of the heads, got {unsqueeze_dim} "
+            f"for tables of shape {list(cos.shape)}"
+        )
+    dtype = None if q.dtype == cos.dtype == sin.dtype else torch.float32
+    return rotate(q, k, cos, sin, order=order, full_width=True, dtype=dtype, op=op)
+
+
+def apply_fast_rope_embedding(
+    q: Tensor,
+    k: Tensor,
+    position_ids: Tensor,
+    model_family: str = "llama",
+    *,
+    base: float = 10000.0,
+    rotary_dim: int | None = None,
+    rope_parameters: Mapping[str, Any] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """BigDL's call: rotates [batch, heads, seq, dim] tensors by angles that the kernel computes, with no table.
+
+    `position_ids` broadcasts to [batch, seq]. `model_family` picks the layout. `rope_parameters` is as in
+    `rope_tables`; without `rotary_dim`, its "partial_rotary_factor" says how much of a head rotates.
+    """
+    op = "apply_fast_rope_embedding"
+    batch, seq, dim = _check_heads(op, q, k, "bhsd")
+    family = model_family.lower() if isinstance(model_family, str) else model_family
+    check_choice(op, "model_family", family, FAMILIES)
+    _check_indices(op, "position_ids", position_ids, (batch, seq))
+    if rotary_dim is None:
+        rotary_dim = int(dim * ((rope_parameters or {}).get("partial_rotary_factor") or 1))
+    kind, numbers, scale = parse_scaling(op, rotary_dim, base, rope_parameters)
+    if rotary_dim > dim:
+        raise ValueError(f"{op}: expected a rotary_dim of at most the heads' {dim} features, got {rotary_dim}")
+    frequencies = frequencies_at(position_ids, rotary_dim, kind, numbers)
+    layout = FAMILIES[family]
+    return _rope(q, k, frequencies, None, position_ids, None, 0, "bhsd", layout, False, False, False, scale, None)
+
+
+def _check_heads(op: str, q: Tensor, k: Tensor | None, order: str) -> tuple[int, int, int]:
+    """Returns batch, seq and dim. Packed tokens are one sequence."""
+    check_tensor(op, "q", q)
+    check_choice(op, "order", order, ORDERS)
+    shape = q.shape
+    if len(shape) != len(order):
+        raise shape_error(op, "q", ORDERS[order], q)
+    tokens = -2 if order == "bhsd" else -3
+    if k is not None:
+        check_tensor(op, "k", k, (q.dtype,))
+        other = k.shape
+        if len(other) != len(shape) or other[0] != shape[0] or other[tokens] != shape[tokens] or other[-1] != shape[-1]:
+            raise shape_error(op, "k", f"{list(shape)}, apart from the heads", k)
+    return 1 if order == "thd" else shape[0], shape[tokens], shape[-1]
+
+
+def _checked_tables(
+    op: str, cos: Tensor, sin: Tensor, dtype: torch.dtype, batch: int, seq: int, widest: int
+) -> tuple[Tensor, Tensor]:
+    """Returns the tables as the kernel takes them: both in `dtype`, or both in fp32."""
+    check_tensor(op, "cos", cos)
+    check_tensor(op, "sin", sin)
+    shape = cos.shape
+    is_per_token = len(shape) == 3 and (shape[0] == 1 or shape[0] == batch) and (shape[1] == 1 or shape[1] == seq)
+    if not (is_per_token or len(shape) == 2) or shape[-1] > widest:
+        raise shape_error(op, "cos", f"[rows, n] or [{batch}, {seq}, n], with n at most {widest}", cos)
+    if sin.shape != shape:
+        raise shape_error(op, "sin", str(list(shape)), sin)
+    if needs_grad(cos, sin):
+        raise ValueError(f"{op}: expected tables that need no gradient, got one that requires grad; detach it")
+    if cos.dtype != sin.dtype or cos.dtype not in (dtype, torch.float32):
+        return cos.float(), sin.float()
+    return cos, sin
+
+
+def _check_indices(op: str, name: str, indices: Tensor, full: tuple[int, ...]) -> None:
+    check_tensor(op, name, indices, INDICES)
+    shape = indices.shape
+    if len(shape) > len(full) or any(size != 1 and size != full[axis - len(shape)] for axis, size in enumerate(shape)):
+        raise shape_error(op, name, f"{list(full)}, or one that broadcasts to it", indices)
+
+
+def _check_range(lowest: int, highest: int, rows: int) -> None:
+    if lowest < 0 or highest >= rows:
+        raise IndexError(f"rope: expected positions in [0, {rows}), got {lowest if lowest < 0 else highest}")
+
+
+def _rope_in_place(q: Tensor, k: Tensor | None, arguments: tuple[Any, ...]) -> tuple[Tensor, Tensor | None]:
+    cos, sin, positions, offsets, offset, order = arguments[:6]
+    targets = (q,) if k is None else (q, k)
+    for x in targets:
+        if any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)) or q is k:
+            raise ValueError("rope: expected q and k with memory of their own for inplace=True, got shared elements")
+        if needs_grad(x) and (x.is_leaf or (x._base is not None and x._base.is_leaf)):
+            raise ValueError("rope: expected no leaf that requires grad for inplace=True, got one, or a view of one")
+
+    if not is_plain(q, k, cos, sin, positions, offsets) or needs_grad(q, k) or any(x.stride(-1) != 1 for x in targets):
+        # Autograd cannot follow one function that changes two views, as of a packed qkv. It follows copy_.
+        for x, result in zip(targets, _rope(q, k, *arguments, None), strict=False):
+            x.copy_(result)
+        return q, k
+    if q.is_cpu and q.numel() and (positions is not None or offsets is not None):  # fail before anything is changed
+        rows = torch.arange(q.shape[-2 if order == "bhsd" else -3], device="cpu") if positions is None else positions
+        lowest, highest = (rows.long() + (offset if offsets is None else offsets.reshape(-1, 1))).aminmax()
+        _check_range(int(lowest), int(highest), cos.shape[0])
+    devices.launch("rope", q, k, q, k, *arguments)
+    torch.autograd.graph.increment_version(targets)
+    return q, k
+
+
+def _empty_like(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """As eager PyTorch does, keeps the axes' order in memory: attention reads transposed heads best."""
+    y = torch.empty_like(x, dtype=dtype)
+    return y if y.stride(-1) == 1 else y.new_empty(y.shape)
+
+
+def _forward(launch: Launch, q: Tensor, k: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor | None]:
+    dtype = arguments[-1]
+    q_out, k_out = _empty_like(q, dtype), None if k is None else _empty_like(k, dtype)
+    launch("rope", q, k, q_out, k_out, *arguments[:-1])
+    return q_out, k_out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor | None]) -> None:
+    *options, transposed, scale, _ = inputs[6:]
+    ctx.options = (*options, not transposed, scale, inputs[0].dtype)
+    ctx.save_for_backward(*inputs[2:6])
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(
+        *[y for x, y in zip(inputs, output, strict=False) if y is not None and not x.requires_grad]
+    )
+
+
+def _backward(ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    if q_grad is not None:
+        return _rope(q_grad, k_grad, *ctx.saved_tensors, *ctx.options)
+    return None, None if k_grad is None else _rope(k_grad, None, *ctx.saved_tensors, *ctx.options)[0]
+
+
+_rope = define(
+    "rope(Tensor q, Tensor? k, Tensor cos, Tensor? sin, Tensor? positions, Tensor? offsets, SymInt offset, str order, "
+    "str layout, bool full_width, bool clockwise, bool transposed, float scale, ScalarType? dtype)"
+    " -> (Tensor, Tensor?)",
+    _forward,
+    save=_save,
+    backward=_backward,
+)

@@ -1,0 +1,1 @@
+"""Private: finds the SYCL runtime, opens devices and calls the native library."""

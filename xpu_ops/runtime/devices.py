@@ -1,0 +1,135 @@
+"""Opens a torch device for the kernels, once, and calls them on its current stream."""
+
+import ctypes
+import functools
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import sycl
+from .library import IMAGES, NATIVE, kernels
+
+
+class Device(ctypes.Structure):
+    """Mirrors `Device` in sycl/common/device.hpp."""
+
+    _fields_ = (
+        ("launcher", ctypes.c_void_p),
+        ("fault", ctypes.c_void_p),
+        ("max_group", ctypes.c_uint32),
+        ("resident_items", ctypes.c_uint32),
+        ("is_gpu", ctypes.c_bool),
+        ("has_fp64", ctypes.c_bool),
+        ("blocks", ctypes.c_bool),
+        ("name", ctypes.c_char * 128),
+        ("driver", ctypes.c_char * 64),
+    )
+
+    def __init__(self, stream: Callable[[], int]) -> None:
+        super().__init__()
+        self.stream = stream  # torch's current one: a sycl::queue* or a CUstream
+        self.address = ctypes.addressof(self)
+
+
+_opened: dict[torch.device, Device] = {}
+_lock = threading.Lock()
+_is_forked = False
+
+
+def launch(entry: str, first: torch.Tensor, *arguments: object) -> None:
+    """Calls an entry point of sycl/kernels on the device of `first`."""
+    device = _opened.get(first.device) or open_device(first.device, entry)
+    getattr(kernels, entry)(device.address, device.stream(), first, *arguments)
+
+
+def open_device(where: torch.device, op: str = "xpu_ops") -> Device:
+    if where.type not in _OPENERS:
+        raise ValueError(f"{op}: expected tensors on xpu, cpu or cuda, got {where}")
+    if _is_forked:
+        raise RuntimeError(
+            f"{op}: the parent process ran a kernel before it forked, and its runtime does not survive that. "
+            "Start processes with the 'spawn' method, or fork before the first call."
+        )
+    with _lock:
+        if where not in _opened:
+            _opened[where] = _OPENERS[where.type](where.index)
+        return _opened[where]
+
+
+def check_errors() -> None:
+    """Waits for the GPUs in use, and raises IndexError if a kernel on one met an index that was out of range."""
+    for where, device in list(_opened.items()):
+        if where.type != "cpu":
+            torch.get_device_module(where).synchronize(where)
+        kernels.raise_fault(device.address)
+
+
+def best_device() -> torch.device:
+    return torch.device("xpu" if torch.xpu.is_available() else "cuda" if torch.cuda.is_available() else "cpu")
+
+
+def find_device(name: str | None) -> torch.device:
+    """The device that a user named, with its index, or the best one present. Raises if it is missing."""
+    if not name:
+        name = best_device().type
+    kind, _, number = name.partition(":")
+    if kind not in _OPENERS or not (number or "0").isdecimal():
+        raise ValueError(f"expected the device xpu, cuda or cpu, with an optional index as in xpu:1, got {name!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    count = torch.get_device_module(kind).device_count()
+    if int(number or 0) >= count:
+        raise RuntimeError(f"the device {name} is missing: torch {torch.__version__} sees {count} of that type")
+    return torch.device(kind, int(number or 0))
+
+
+def _call(function: Any, *arguments: object) -> None:
+    function.restype = ctypes.c_char_p
+    if error := function(*arguments):
+        raise RuntimeError(error.decode(errors="replace"))
+
+
+def _open_sycl(queue: Callable[[], int]) -> Device:
+    runtime, device = sycl.load(), Device(queue)
+    options = runtime.level_zero_options.encode()
+    _call(runtime.launcher.xpu_ops_open, ctypes.byref(device), ctypes.c_void_p(queue()), bytes(IMAGES), options)
+    return device
+
+
+def _open_xpu(index: int) -> Device:
+    # Every stream of a torch device is an in-order queue in the same context.
+    return _open_sycl(functools.partial(torch._C._xpu_getCurrentRawStream, index))
+
+
+def _open_cpu(_: int | None) -> Device:
+    runtime, queue = sycl.load(), ctypes.c_void_p()
+    try:
+        sycl.prepare_cpu_driver()
+        _call(runtime.launcher.xpu_ops_cpu_queue, ctypes.byref(queue))
+    except (OSError, RuntimeError) as error:
+        raise RuntimeError(f"xpu_ops found no SYCL CPU device: {error} {sycl.advice(runtime.library)}") from None
+    address = queue.value or 0
+    device = _open_sycl(lambda: address)
+    device.blocks = True
+    return device
+
+
+def _open_cuda(index: int) -> Device:
+    device = Device(functools.partial(torch._C._cuda_getCurrentRawStream, index))
+    _call(ctypes.CDLL(str(NATIVE / "libcuda_launcher.so")).xpu_ops_open, ctypes.byref(device), index, bytes(IMAGES))
+    return device
+
+
+_OPENERS: dict[str, Callable[[Any], Device]] = {"xpu": _open_xpu, "cpu": _open_cpu, "cuda": _open_cuda}
+
+
+def _after_fork() -> None:
+    global _is_forked
+    _is_forked = _is_forked or bool(_opened) or _lock.locked()
+    _opened.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
