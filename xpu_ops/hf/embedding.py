@@ -1,0 +1,59 @@
+"""The embedding kernel under `nn.Embedding` and its subclasses."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ..ops.embedding import embedding
+from .fallback import REFUSALS, is_ordinary, warn_refused, warn_stock
+from .forms import Form, Method, Unmatched
+from .functions import names_used
+from .sharded import is_dtensor, sharded_embedding
+
+
+class _KernelEmbedding(nn.Embedding):
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        try:
+            if self.max_norm is None and not self.sparse and not self.scale_grad_by_freq:
+                if is_ordinary(weight):
+                    return embedding(input, weight, self.padding_idx)
+                if is_dtensor(weight) and (rows := sharded_embedding(input, weight, self.padding_idx)) is not None:
+                    return rows
+            warn_stock("embedding", type(self).__name__, "it does not take this kind of weight, or these options")
+        except REFUSALS as refusal:
+            warn_refused("embedding", type(self).__name__, refusal)
+        return super().forward(input)
+
+
+@dataclass(frozen=True)
+class Lookup(Form):
+    """The kernel's class goes in just above `nn.Embedding`, where a subclass's `super().forward` finds it.
+
+    So whatever a subclass does around the lookup, such as Gemma's scaling, remains its own code.
+    """
+
+    op = "embedding"
+
+    def describe(self) -> str:
+        return "table lookup"
+
+    def methods(self, stock: type[nn.Module]) -> dict[str, Method]:
+        return {}
+
+    def bases(self, stock: type[nn.Module]) -> tuple[type[nn.Module], ...]:
+        return (_KernelEmbedding,) if stock is nn.Embedding else (stock, _KernelEmbedding)
+
+
+def recognise(module: nn.Module) -> Lookup | None:
+    if not isinstance(module, nn.Embedding):
+        return None
+    classes = type(module).__mro__
+    for cls in classes[: classes.index(nn.Embedding)]:
+        if "forward" in vars(cls) and not {"super", "forward"} <= names_used(vars(cls)["forward"]):
+            raise Unmatched("it has a lookup of its own")
+    if module.max_norm is not None or module.sparse or module.scale_grad_by_freq:
+        raise Unmatched("it uses max_norm, sparse or scale_grad_by_freq")
+    if not (is_ordinary(module.weight) or is_dtensor(module.weight)):
+        raise Unmatched(f"its weight is a {type(module.weight).__name__}")
+    return Lookup()
