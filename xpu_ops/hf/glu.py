@@ -34,7 +34,7 @@ class Gated(Form):
     outputs: tuple[str, ...]
 
     def describe(self) -> str:
-        return self.activation if len(self.inputs) == 2 else f"{self.activation}, packed"
+        return self.activation if len(self.inputs) == 2 else f"packed {self.activation}"
 
     def methods(self, stock: type[nn.Module]) -> dict[str, Method]:
         activation, gate_first, outputs = self.activation, self.gate_first, self.outputs

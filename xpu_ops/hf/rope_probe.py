@@ -31,12 +31,14 @@ def recognise(module: nn.Module) -> Rotary | None:
     callers = []
     for name, method in _methods(cls):
         functions = _rotary_functions(method)
-        if functions and inspect.getattr_static(cls, name) is method:
+        if functions and getattr(cls, name) is method:
             callers.append((name, tuple(_probe(function_name, function) for function_name, function in functions)))
     if callers:
         return Rotary(tuple(callers))
-    if any(_LOOKS_ROTARY.search(name) or _rotary_functions(method) for name, method in _methods(cls)):
-        raise Unmatched("it rotates in a method, or in one that it overrides, and not by calling a function")
+    if any(_rotary_functions(method) for _, method in _methods(cls)):
+        raise Unmatched("it rotates in an overridden or static method")
+    if any(_LOOKS_ROTARY.search(name) for name, _ in _methods(cls)):
+        raise Unmatched("its rotation is a method, not a function")
     return None
 
 
