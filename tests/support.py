@@ -83,10 +83,14 @@ def assert_rounded(actual, exact, terms=None, units=1):
 
 
 def assert_as_good(actual, eager, exact):
-    """For reductions: at most twice eager PyTorch's error, which by luck can be below one rounding of the result."""
+    """For reductions: at most twice eager PyTorch's error.
+
+    By luck that error can be below the result's own rounding, and for a lone fp32 sum below that of its last additions.
+    """
     assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype)
     error, eager_error = (torch.linalg.vector_norm(x.detach().cpu().double() - exact) for x in (actual, eager))
-    rounding = torch.finfo(actual.dtype).eps * torch.linalg.vector_norm(exact) / 2
+    roundings = 3 if actual.numel() == 1 and actual.dtype == torch.float32 else 1
+    rounding = roundings * torch.finfo(actual.dtype).eps / 2 * torch.linalg.vector_norm(exact)
     assert error <= 2 * max(eager_error, rounding), f"error {error:.3g}, eager {eager_error:.3g}"
 
 
@@ -95,15 +99,6 @@ def same_bits(a, b):
         return x.detach().resolve_conj().contiguous().flatten().cpu().view(torch.uint8)
 
     return (a.shape, a.dtype) == (b.shape, b.dtype) and (a.numel() == 0 or torch.equal(as_bytes(a), as_bytes(b)))
-
-
-def with_gradients(function, inputs, grads):
-    """The function's outputs, then the gradient of each input."""
-    leaves = [x.detach().requires_grad_() for x in inputs]
-    outputs = function(*leaves)
-    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
-    grads = [g.to(y) for g, y in zip(grads, outputs, strict=True)]
-    return [y.detach() for y in outputs] + list(torch.autograd.grad(outputs, leaves, grads))
 
 
 def in_float64(tensors):

@@ -13,9 +13,7 @@ constexpr int kColumns = 4;
 struct Softmax {
   float max, scale;
 
-  // Far enough below the maximum for the product's rounding to show, the result is too small to matter.
-  static float exp(float x) { return sycl::exp2(x * 1.44269504f); }
-  float operator()(float logit) const { return exp(logit - max) * scale; }
+  float operator()(float logit) const { return sycl::exp(logit - max) * scale; }
 };
 
 struct RowStats {
@@ -90,8 +88,8 @@ template <class P, class Q, int Width> struct TvdLogits {
   static void absorb(float& max, float& sum, const Pack<T, Width> (&logits)[kColumns], const Cell& cell) {
     float next = max, added = 0;
     cell.each<kColumns>([&](int c) { unrolled<Width>([&](int i) { next = sycl::fmax(next, logits[c][i]); }); });
-    cell.each<kColumns>([&](int c) { unrolled<Width>([&](int i) { added += Softmax::exp(logits[c][i] - next); }); });
-    sum = sycl::fma(sum, Softmax::exp(max - next), added);
+    cell.each<kColumns>([&](int c) { unrolled<Width>([&](int i) { added += sycl::exp(logits[c][i] - next); }); });
+    sum = sycl::fma(sum, sycl::exp(max - next), added);
     max = next;
   }
 
@@ -105,7 +103,7 @@ template <class P, class Q, int Width> struct TvdLogits {
     });
     float max[2] = {own[0], own[1]};
     reduce_team(item, max, [](float a, float b) { return sycl::fmax(a, b); });
-    unrolled<2>([&](int side) { sums[side] *= Softmax::exp(own[side] - max[side]); });
+    unrolled<2>([&](int side) { sums[side] *= sycl::exp(own[side] - max[side]); });
     sum_team(item, sums);
     RowStats stats{{max[0], 1 / sums[0]}, {max[1], 1 / sums[1]}, 0, 0};
 

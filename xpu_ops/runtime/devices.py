@@ -73,6 +73,7 @@ def best_device() -> torch.device:
 
 def find_device(name: str | None) -> torch.device:
     """The device that a user named, with its index, or the best one present. Raises if it is missing."""
+    sycl.offer_cpu_driver()  # asking torch+xpu for its devices starts OpenCL
     if not name:
         name = best_device().type
     kind, _, number = name.partition(":")

@@ -1,0 +1,104 @@
+"""Each op as a function of floating-point tensors, beside its plain PyTorch formula. test_contract.py runs them all."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import xpu_ops
+from xpu_ops.tools import formulas
+
+
+@dataclass(frozen=True)
+class Case:
+    ours: Callable
+    formula: Callable
+    shapes: Callable  # of the inputs, from the leading dimensions (three) and the length of a row
+    launches: tuple  # the entry points of a forward and a backward
+
+
+def _tables(x):
+    """[seq, dim // 2], from integers alone: the same on every device, and when compiled."""
+    seq, pairs = x.shape[-2], x.shape[-1] // 2
+    steps = torch.arange(seq * pairs, device=x.device).reshape(seq, pairs)
+    return (steps * 37 % 129 - 64) / 64, (steps * 53 % 129 - 64) / 64
+
+
+def _ids(weight):
+    count = 46 if weight.shape[0] else 0
+    return (torch.arange(count, device=weight.device) ** 2 % max(1, weight.shape[0])).reshape(2, count // 2)
+
+
+def _labels(p):
+    return (torch.arange(p.shape[:-1].numel(), device=p.device) % 3).reshape(p.shape[:-1])
+
+
+def _rope(layout):
+    return Case(
+        lambda q, k: xpu_ops.rope(q, k, *_tables(q), layout=layout),
+        lambda q, k: tuple(formulas.rope(x, *_tables(q), layout) for x in (q, k)),
+        lambda lead, n: [(*lead, n), (lead[0], 2, lead[2], n)],
+        ("rope", "rope"),
+    )
+
+
+def _rms_norm(form):
+    return Case(
+        lambda x, weight: xpu_ops.rms_norm(x, weight, 1e-5, form=form),
+        lambda x, weight: formulas.rms_norm(x, weight, 1e-5, form),
+        lambda lead, n: [(*lead, n), (n,)],
+        ("rms_norm", "rms_norm_backward"),
+    )
+
+
+def _glu(activation):
+    return Case(
+        lambda gate, up: xpu_ops.glu(gate, up, activation),
+        lambda gate, up: formulas.glu(gate, up, activation),
+        lambda lead, n: [(*lead, n)] * 2,
+        ("glu", "glu_backward"),
+    )
+
+
+def _tvd(reduction, from_logits):
+    options = {"reduction": reduction, "ignore_index": 1, "from_logits": from_logits}
+    return Case(
+        lambda p, q: xpu_ops.tvd_loss(p, q, _labels(p), **options),
+        lambda p, q: formulas.tvd(p, q, _labels(p), **options),
+        lambda lead, n: [(*lead, n)] * 2,
+        ("tvd_logits", "tvd_logits_backward") if from_logits else ("tvd", "tvd_backward", "tvd_backward"),
+    )
+
+
+CASES = {
+    "rope-half": _rope("half"),
+    "rope-interleaved": _rope("interleaved"),
+    "rms_norm-llama": _rms_norm("llama"),
+    "rms_norm-gemma": _rms_norm("gemma"),
+    "add_rms_norm": Case(
+        lambda x, residual, weight: xpu_ops.add_rms_norm(x, residual, weight, 1e-5, form="olmo"),
+        lambda x, residual, weight: formulas.add_rms_norm(x, residual, weight, 1e-5, "olmo"),
+        lambda lead, n: [(*lead, n), (*lead, n), (n,)],
+        ("rms_norm", "rms_norm_backward"),
+    ),
+    "glu": _glu("silu"),
+    "embedding": Case(
+        lambda weight: xpu_ops.embedding(_ids(weight), weight),
+        lambda weight: weight[_ids(weight)],
+        lambda lead, n: [(lead[0] * lead[1] * lead[2], n)],
+        ("embedding", "embedding_backward"),
+    ),
+    "tvd": _tvd("batchmean", False),
+    "tvd-none": _tvd("none", False),
+    "tvd-logits": _tvd("batchmean", True),
+    "tvd-logits-none": _tvd("none", True),
+}
+each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+
+
+def make(case, device, dtype=torch.bfloat16, lead=(2, 5, 3), n=64):
+    """Inputs, and a gradient for each output."""
+    inputs = [torch.randn(shape).to(device, dtype) for shape in case.shapes(lead, n)]
+    outputs = case.formula(*inputs)
+    return inputs, [torch.randn_like(y) for y in formulas.as_list(outputs)]

@@ -1,0 +1,206 @@
+"""What every op promises."""
+
+from collections import Counter
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import xpu_ops
+from tests.cases import CASES, each_case, make
+from tests.support import (
+    assert_as_good,
+    count_launches,
+    each_float,
+    in_float64,
+    poisoned,
+    same_bits,
+)
+from xpu_ops.tools.formulas import as_list, with_gradients
+
+
+def check(case, inputs, grads):
+    before = [x.clone() for x in (*inputs, *grads)]
+    with poisoned():
+        ours = with_gradients(case.ours, inputs, grads)
+    eager = with_gradients(case.formula, inputs, grads)
+    exact = with_gradients(case.formula, in_float64(inputs), grads)
+    for results in zip(ours, eager, exact, strict=True):
+        assert_as_good(*results)
+    assert all(map(same_bits, (*inputs, *grads), before))
+    return ours
+
+
+def sliced(x, start, padding):
+    """The same values, `start` elements into longer rows."""
+    if x.dim() == 0:
+        return x
+    view = x.new_full((*x.shape[:-1], x.shape[-1] + padding), float("nan"))[..., start : start + x.shape[-1]]
+    return view.copy_(x)
+
+
+def permuted(x, order):
+    """The same values, with the axes stored in `order`."""
+    order = [axis for axis in order if axis < x.dim()]
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
+LAYOUTS = {
+    "packed": lambda x: sliced(x, 16, 32),
+    "misaligned": lambda x: sliced(x, 1, 8),
+    "odd-stride": lambda x: sliced(x, 0, 3),
+    "transposed": lambda x: permuted(x, (2, 0, 1, 3)),
+    "column-major": lambda x: permuted(x, (3, 2, 1, 0)),
+}
+
+
+@each_case
+@each_float
+@pytest.mark.parametrize("n", [64, 37, 2400])
+def test_values_and_gradients(case, dtype, n, device, mapping):
+    check(case, *make(case, device, dtype, n=n))
+
+
+@each_case
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+def test_any_strides(case, layout, device, mapping):
+    inputs, grads = make(case, device)
+    check(case, [layout(x) for x in inputs], [layout(g) for g in grads])
+
+
+@each_case
+def test_broadcast_gradient(case, device, mapping):
+    inputs, grads = make(case, device)
+    check(case, inputs, [g.flatten()[0].expand(g.shape) for g in grads])
+
+
+@each_case
+@given(lead=st.tuples(*[st.integers(1, 6)] * 3), n=st.integers(8, 300), scale=st.sampled_from([1, 8]))
+def test_any_shape(case, device, mapping, lead, n, scale):
+    torch.manual_seed(n)
+    check(case, *make(case, device, torch.bfloat16, lead, n * scale))
+
+
+@each_case
+@pytest.mark.parametrize(("lead", "n"), [((0, 3, 2), 16), ((2, 0, 2), 16), ((2, 3, 0), 16), ((2, 3, 2), 0)])
+def test_empty(case, lead, n, device, mapping):
+    check(case, *make(case, device, lead=lead, n=n))
+
+
+@each_case
+def test_results_repeat(case, device, mapping):
+    inputs, grads = make(case, device, torch.float32, (4, 9, 11), 1024)
+    first = with_gradients(case.ours, inputs, grads)
+    for _ in range(4):
+        assert all(map(same_bits, with_gradients(case.ours, inputs, grads), first))
+
+
+@each_case
+def test_launches_with_no_copy(case, device):
+    inputs, grads = make(case, device)
+    inputs = [permuted(sliced(x, 16, 32), (1, 0, 2, 3) if x.dim() == 4 else (0, 1)) for x in inputs]
+    with_gradients(case.ours, inputs, grads)
+    with count_launches() as counts, torch.profiler.profile(record_shapes=True) as profile:
+        with_gradients(case.ours, inputs, grads)
+    assert counts == Counter(case.launches)
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert list(inputs[0].shape) not in copied
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "xpu_ops":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+@each_case
+def test_opcheck(case, device):
+    inputs, grads = make(case, device, torch.float32, (2, 3, 2), 16)
+    with Recorder() as recorder:
+        with_gradients(case.ours, [sliced(x, 16, 32) for x in inputs], grads)
+    assert len(recorder.calls) == len(case.launches)
+    for index, (op, args) in enumerate(recorder.calls):
+        args = [x.detach().requires_grad_(index == 0 and x.requires_grad) if torch.is_tensor(x) else x for x in args]
+        torch.library.opcheck(op, tuple(args))
+
+
+@each_case
+def test_compiles_whole_with_dynamic_shapes(case, device):
+    torch.compiler.reset()
+    compiled = torch.compile(case.ours, fullgraph=True, dynamic=True, backend="aot_eager")
+    for lead in (2, 5, 3), (3, 4, 7):
+        inputs, grads = make(case, device, lead=lead)
+        assert all(map(same_bits, with_gradients(compiled, inputs, grads), with_gradients(case.ours, inputs, grads)))
+
+
+def test_inductor_sees_the_real_strides(device):
+    """One graph of every op, on slices. Inductor asserts that each result has its fake's sizes and strides."""
+    made = [make(case, device) for case in CASES.values()]
+    inputs = [sliced(x, 16, 32) for own, _ in made for x in own]
+    grads = [g for _, own in made for g in own]
+
+    def everything(*tensors):
+        outputs, rest = [], list(tensors)
+        for case, (own, _) in zip(CASES.values(), made, strict=True):
+            outputs += as_list(case.ours(*[rest.pop(0) for _ in own]))
+        return tuple(outputs)
+
+    compiled = with_gradients(torch.compile(everything, fullgraph=True), inputs, grads)
+    assert all(map(same_bits, compiled, with_gradients(everything, inputs, grads)))
+
+
+@each_case
+def test_exports(case, device):
+    class Model(torch.nn.Module):
+        def forward(self, *inputs):
+            return case.ours(*inputs)
+
+    inputs, _ = make(case, device)
+    program = torch.export.export(Model(), tuple(inputs))
+    assert "xpu_ops" in str(program.graph)
+    torch.testing.assert_close(program.module()(*inputs), case.ours(*inputs), rtol=0, atol=0)
+
+
+@each_case
+def test_meta_tensors_give_shapes(case):
+    inputs, grads = make(case, "cpu")
+    found = with_gradients(case.ours, [x.to("meta") for x in inputs], grads)
+    assert [(y.shape, y.dtype) for y in found] == [
+        (y.shape, y.dtype) for y in with_gradients(case.formula, inputs, grads)
+    ]
+
+
+@each_case
+def test_other_dtypes_raise(case, device):
+    inputs, _ = make(case, device)
+    with pytest.raises(TypeError, match=r"expected .* got torch\.int8"):
+        case.ours(*[x.to(torch.int8) for x in inputs])
+
+
+@each_case
+def test_tangents_are_not_dropped(case, device):
+    inputs, _ = make(case, device)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        case.ours(forward_ad.make_dual(inputs[0], inputs[0]), *inputs[1:])
+
+
+def test_second_derivative_raises(device):
+    case = CASES["glu"]
+    gate, up = (x.requires_grad_() for x in make(case, device)[0])
+    (grad,) = torch.autograd.grad(case.ours(gate, up).sum(), gate, create_graph=True)
+    with pytest.raises(NotImplementedError, match="glu_backward: this op has no second derivative"):
+        grad.sum().backward()
+
+
+def test_too_many_rows_are_refused(device):
+    p = torch.zeros(1, device=device).expand(2**30 + 1, 1)
+    with pytest.raises(ValueError, match=r"tvd: expected at most 2\^30 rows, got 1073741825"):
+        xpu_ops.tvd_loss(p, p)

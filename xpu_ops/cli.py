@@ -1,0 +1,106 @@
+"""The `xpu-ops` command."""
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from . import __version__
+from .runtime.devices import find_device
+from .tools import bench, bench_report, check, generate, info
+from .tools.workloads import OPS, WORKLOADS
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.run(arguments) or 0
+    except (OSError, RuntimeError, ValueError) as error:
+        print(f"xpu-ops: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="xpu-ops", description="SYCL kernels that speed up LLMs on Intel GPUs.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    device = argparse.ArgumentParser(add_help=False)
+    device.add_argument("--device", metavar="D", help="xpu, cuda or cpu, or with an index (default: the best present)")
+
+    command = commands.add_parser("info", help="show versions and devices, and what to do about anything missing")
+    command.set_defaults(run=lambda _: print(info.report()))
+
+    command = commands.add_parser("generate", parents=[device], help="stream text from a patched model, and time it")
+    command.add_argument("prompt", metavar="PROMPT")
+    command.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", metavar="NAME_OR_FOLDER", help="default: %(default)s"
+    )
+    command.add_argument("--max-new-tokens", type=_positive, default=96, metavar="N", help="default: %(default)s")
+    command.set_defaults(run=lambda a: generate.generate(a.model, a.prompt, find_device(a.device), a.max_new_tokens))
+
+    command = commands.add_parser("bench", parents=[device], help="time the ops beside their peers and a copy")
+    command.add_argument("ops", nargs="*", type=_op, metavar="OP", help=f"{', '.join(OPS)} (default: all)")
+    command.add_argument("--json", type=_output, metavar="FILE", help="write the figures")
+    command.add_argument("--plot", type=_chart, metavar="FILE", help="draw a .png, .svg or .pdf; needs matplotlib")
+    command.set_defaults(run=_bench)
+
+    command = commands.add_parser("check", parents=[device], help="test every op on a device, and print a report")
+    command.set_defaults(run=_check)
+    return parser
+
+
+def _bench(arguments: argparse.Namespace) -> None:
+    device = find_device(arguments.device)
+    setup = {str(device): info.describe(device), **info.versions()}
+    print(f"{device}: {setup[str(device)]}, torch {setup['torch']}\n")
+    results = []
+    with tqdm([w for w in WORKLOADS if w.op in (arguments.ops or OPS)], leave=False) as progress:
+        for workload in progress:
+            progress.set_description(workload.title)
+            results.append(bench.measure(workload, device))
+            progress.write(bench_report.table(results[-1]) + "\n")
+            if arguments.json:  # after each result, so that an interrupted run keeps what it has
+                document = {"setup": setup, "results": [dataclasses.asdict(result) for result in results]}
+                arguments.json.write_text(json.dumps(document, indent=1) + "\n")
+    if arguments.plot:
+        bench_report.plot(results, info.hardware(device), arguments.plot)
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    report, passed = check.check(find_device(arguments.device))
+    print(report)
+    return 0 if passed else 1
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _op(text: str) -> str:
+    if text not in OPS:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(OPS)}, got {text!r}")
+    return text
+
+
+def _output(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"expected a file in a folder that exists, got {text!r}")
+    return path
+
+
+def _chart(text: str) -> Path:
+    if Path(text).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"expected a .png, .svg or .pdf file, got {text!r}")
+    if not importlib.util.find_spec("matplotlib"):
+        raise argparse.ArgumentTypeError("it needs matplotlib: pip install matplotlib")
+    return _output(text)

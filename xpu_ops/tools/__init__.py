@@ -1,0 +1,1 @@
+"""Private: what the `xpu-ops` commands do. No op imports anything from here."""

@@ -1,0 +1,71 @@
+"""`xpu-ops info`: versions, devices, and what to do about anything missing."""
+
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+import xpu_ops
+
+from ..runtime import sycl
+from ..runtime.devices import open_device
+
+_OPTIONAL = {
+    "dpcpp-cpp-rt": f"xpu and cpu need it: {sycl.INSTALL}",
+    "transformers": "`generate` needs it: pip install 'transformers>=4.57'",
+    "intel-extension-for-pytorch": "not needed",
+    "liger-kernel": "only `bench` would use it",
+}
+
+
+def versions() -> dict[str, str]:
+    found = {"xpu_ops": xpu_ops.__version__, "Python": platform.python_version(), "torch": str(torch.__version__)}
+    for name, remark in _OPTIONAL.items():
+        try:
+            found[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            found[name] = f"not installed ({remark})"
+    return found | {"system": platform.platform()}
+
+
+def hardware(device: torch.device) -> str:
+    return open_device(device).name.decode().strip()
+
+
+def describe(device: torch.device) -> str:
+    opened = open_device(device)
+    runtime = "" if device.type == "cuda" else f", {sycl.load().library}"
+    return f"{hardware(device)} (driver {opened.driver.decode()}{'' if opened.has_fp64 else ', no fp64'}{runtime})"
+
+
+def has_intel_gpu() -> bool:
+    return any(path.read_text().strip() == "0x8086" for path in Path("/sys/class/drm").glob("renderD*/device/vendor"))
+
+
+def report() -> str:
+    lines = versions()
+    sycl.offer_cpu_driver()  # counting xpu devices starts OpenCL
+    for kind in ("xpu", "cuda", "cpu"):
+        count = torch.get_device_module(kind).device_count()
+        if not count:
+            lines[kind] = _why_no_xpu() if kind == "xpu" else "none that this torch can use"
+        for index in range(count):
+            device = torch.device(kind, None if kind == "cpu" else index)
+            try:
+                lines[str(device)] = describe(device)
+            except RuntimeError as error:
+                lines[str(device)] = f"unusable: {error}"
+    width = max(map(len, lines)) + 2
+    return "\n".join(f"{name:{width}}{value}" for name, value in lines.items())
+
+
+def _why_no_xpu() -> str:
+    if not torch.xpu._is_compiled():
+        return (
+            f"{'an Intel GPU is present, but' if has_intel_gpu() else 'no Intel GPU found, and'} this torch has no XPU "
+            "support. For it: pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/xpu"
+        )
+    if has_intel_gpu():
+        return "torch does not see the Intel GPU. Install Intel's Level Zero driver, and join the `render` group"
+    return "no Intel GPU found"
