@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import functools
 import subprocess
 import sys
 from collections import Counter
@@ -14,6 +15,7 @@ import xpu_ops
 from xpu_ops.runtime import devices
 
 ROOT = Path(__file__).parents[1]
+CPU = torch.device("cpu")
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -37,19 +39,18 @@ def count_launches():
         yield counts
 
 
+@functools.cache
+def _cpu_device(sub_group):
+    return devices._open_sycl(devices.open_device(CPU).stream, sub_group)
+
+
 @contextmanager
-def as_gpu(**limits):
-    """Makes the CPU device take a GPU's kernels and grids."""
-    device = devices.open_device(torch.device("cpu"))
-    changes = {"is_gpu": True, "max_group": 1024, "resident_items": 4096, **limits}
-    before = {name: getattr(device, name) for name in changes}
-    try:
-        for name, value in changes.items():
-            setattr(device, name, value)
+def as_gpu(sub_group=8, max_group=1024, is_gpu=True):
+    """Makes the CPU device take a GPU's kernels and grids: by default, an Arc's."""
+    device = _cpu_device(sub_group)
+    device.is_gpu, device.max_group, device.resident_items, device.blocks = is_gpu, max_group, 1024, True
+    with mock.patch.dict(devices._opened, {CPU: device}):
         yield
-    finally:
-        for name, value in before.items():
-            setattr(device, name, value)
 
 
 @contextmanager

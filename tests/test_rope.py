@@ -238,7 +238,7 @@ def test_every_form_of_the_patch(layout, clockwise, full_width, dtype, device, m
         ({"order": "thd"}, ValueError, r"q of shape \[tokens, heads, dim\], got \[2, 6, 4, 64\]"),
         ({"k": torch.zeros(2, 2, 5, 64)}, ValueError, r"k of shape .* got \[2, 2, 5, 64\]"),
         ({"k": torch.zeros(2, 2, 4, 64).half()}, TypeError, "k to be a tensor of float32, got torch.float16"),
-        ({"cos": torch.zeros(4, 64)}, ValueError, r"n at most 32, got \[4, 64\]"),
+        ({"cos": torch.zeros(4, 64)}, ValueError, r"R even and at most 64, got \[4, 64\]"),
         ({"sin": torch.zeros(5, 32)}, ValueError, r"sin of shape \[4, 32\], got \[5, 32\]"),
         ({"sin": torch.zeros(4, 32, requires_grad=True)}, ValueError, "tables that need no gradient"),
         ({"positions": torch.zeros(4)}, TypeError, "positions to be a tensor of int64 or int32"),

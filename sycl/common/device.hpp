@@ -36,7 +36,8 @@ struct Device {
   Launcher* launcher;
   Fault* fault;
   uint32_t max_group;       // work-items in a work-group
-  uint32_t resident_items;  // work-items that the device runs at once
+  uint32_t resident_items;  // work-items that the device runs at once, if each takes 128 registers
+  uint32_t sub_group;       // work-items in a sub-group; on SYCL the caller may choose it, or leave it 0
   bool is_gpu, has_fp64;
   bool blocks;  // a call returns only once its kernels have run
   char name[128], driver[64];

@@ -5,22 +5,30 @@
 
 #include "tensor.hpp"
 
+// The 16-bit types convert two at a time where they can: NVIDIA has one instruction for that.
+
 // Bit arithmetic: sycl's own bfloat16 imports a device library, which loading SPIR-V directly does not link.
 struct BF16 {
   uint16_t bits;
 
   BF16() = default;
-  explicit BF16(float value) {
+  explicit BF16(float value) : bits(join(value, 0)) {}
+  operator float() const { return split(bits, 0); }
+
+  static float split(uint32_t pair, int half) { return sycl::bit_cast<float>(half ? pair & 0xffff0000 : pair << 16); }
+  static uint32_t join(float low, float high) {
 #ifdef __NVPTX__
     uint32_t pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(value));
-    bits = pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
 #else
-    const auto word = sycl::bit_cast<uint32_t>(value);
-    bits = value != value ? 0x7fc0 : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+    const auto rounded = [](float value) {
+      const auto word = sycl::bit_cast<uint32_t>(value);
+      return value != value ? 0x7fc00000 : word + 0x7fff + (word >> 16 & 1);
+    };
+    return rounded(low) >> 16 | (rounded(high) & 0xffff0000);
 #endif
   }
-  operator float() const { return sycl::bit_cast<float>(uint32_t(bits) << 16); }
 };
 
 struct F16 {
@@ -28,7 +36,18 @@ struct F16 {
 
   F16() = default;
   explicit F16(float value) : bits(sycl::bit_cast<uint16_t>(sycl::half(value))) {}
-  operator float() const { return sycl::bit_cast<sycl::half>(bits); }
+  operator float() const { return split(bits, 0); }
+
+  static float split(uint32_t pair, int half) { return sycl::bit_cast<sycl::half>(uint16_t(pair >> 16 * half)); }
+  static uint32_t join(float low, float high) {
+#ifdef __NVPTX__
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return F16(low).bits | uint32_t(F16(high).bits) << 16;
+#endif
+  }
 };
 
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();

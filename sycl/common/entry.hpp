@@ -16,6 +16,9 @@ class Queue {
   void* const stream;
   Fault* const fault;
 
+  // Says that the kernels will write all of this memory.
+  virtual void prepare(void* memory, int64_t bytes) const = 0;
+
   // Uninitialised device memory for the kernels of this call.
   template <class T> T* scratch(int64_t count) { return static_cast<T*>(allocate(count * sizeof(T))); }
 
@@ -30,6 +33,7 @@ using Value = std::variant<Tensor, int64_t, double, std::string_view>;
 struct Entry {
   const char* name;
   int arity;
+  uint32_t outputs;  // a bit for each parameter that is one
   void (*call)(Queue&, const Value*);
 };
 
@@ -42,19 +46,29 @@ template <auto Function> struct Export;
 
 template <class... Parameters, void (*Function)(Queue&, Parameters...)> struct Export<Function> {
   explicit Export(const char* name) {
-    entries().push_back({name, sizeof...(Parameters), [](Queue& queue, const Value* values) {
+    uint32_t outputs = 0, place = 0;
+    ((outputs |= std::is_same_v<Parameters, const Output&> << place++), ...);
+    entries().push_back({name, sizeof...(Parameters), outputs, [](Queue& queue, const Value* values) {
                            call(queue, values, std::index_sequence_for<Parameters...>{});
                          }});
   }
 
  private:
-  template <class T> using Held = std::conditional_t<std::is_integral_v<T>, int64_t, std::decay_t<T>>;
+  template <class T> static T convert(Queue& queue, const Value& value) {
+    if constexpr (std::is_same_v<T, Output>) {
+      const Tensor& tensor = std::get<Tensor>(value);
+      queue.prepare(tensor.data, tensor.elements() * kDTypeBytes[int(tensor.dtype)]);
+      return {tensor};
+    } else {
+      return std::get<std::conditional_t<std::is_integral_v<T>, int64_t, T>>(value);
+    }
+  }
 
   template <size_t... I> static void call(Queue& queue, const Value* values, std::index_sequence<I...>) {
-    Function(queue, std::get<Held<Parameters>>(values[I])...);
+    Function(queue, convert<std::decay_t<Parameters>>(queue, values[I])...);
   }
 };
 
-// Makes `void function(Queue&, ...)` callable by its name. It takes const Tensor&, int64_t, bool, double and
-// std::string_view, a tensor first. It throws std::invalid_argument for what it cannot take.
+// Makes `void function(Queue&, ...)` callable by its name. It takes const Tensor&, const Output&, int64_t, bool, double
+// and std::string_view, a tensor first. It throws std::invalid_argument for what it cannot take.
 #define XPU_OPS_EXPORT(function) [[maybe_unused]] static const Export<function> function##_export(#function)

@@ -7,12 +7,18 @@
 
 using Item = sycl::nd_item<2>;  // index 0 is the line within a work-group, and index 1 the lane
 
+// A placeholder: the SYCL launcher writes the size that suits the device into the image. No kernel assumes a size.
+#ifdef __SPIR__
+#define XPU_OPS_SUB_GROUP [[sycl::reqd_sub_group_size(16)]]
+#else
+#define XPU_OPS_SUB_GROUP
+#endif
+
 // Each argument is a pointer or holds none: DPC++ then passes them one to one, and pointers stay global.
 template <class Kernel, class... Args> void launch(Queue& queue, [[maybe_unused]] Grid grid, Args... args) {
 #ifdef __SYCL_DEVICE_ONLY__  // never run: it makes the compiler emit the kernel
-  static_cast<sycl::handler*>(queue.stream)->parallel_for<Kernel>(sycl::nd_range<2>{}, [args...](Item item) {
-    Kernel::run(item, args...);
-  });
+  const auto kernel = [args...](Item item) XPU_OPS_SUB_GROUP { Kernel::run(item, args...); };
+  static_cast<sycl::handler*>(queue.stream)->parallel_for<Kernel>(sycl::nd_range<2>{}, kernel);
 #else
   if (grid.groups == 0) return;
   static const std::string name = std::string("_ZTS") + typeid(Kernel).name();

@@ -4,40 +4,50 @@
 #include <initializer_list>
 
 #include "dtypes.hpp"
-#include "entry.hpp"
+#include "launch.hpp"
 
 constexpr int kPackBytes = 16;
 
 // A compiler vector, read and written by element. With a struct of T, a sycl::vec, or a bit_cast of the whole
 // pack, Intel's GPU compiler gives narrow accesses or a round trip through private memory.
 template <class T, int Width> struct Pack {
-  using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, T>;
+  static constexpr bool kInPairs = sizeof(T) == 2;
   static constexpr int kBytes = Width * sizeof(T);
-  typedef Bits Vector __attribute__((vector_size(kBytes), aligned(kBytes < kPackBytes ? kBytes : kPackBytes)));
-  Vector bits;
+  using Word = std::conditional_t<kInPairs, uint32_t, T>;
+  typedef Word Vector __attribute__((vector_size(kBytes), aligned(kBytes < kPackBytes ? kBytes : kPackBytes)));
+  Vector words;
 
   static Pack load(const T* from) { return {*reinterpret_cast<const Vector*>(from)}; }
-  void store(T* to) const { *reinterpret_cast<Vector*>(to) = bits; }
-  Real<T> operator[](int i) const { return sycl::bit_cast<T>(Bits(bits[i])); }
-  void set(int i, Real<T> value) { bits[i] = sycl::bit_cast<Bits>(T(value)); }
+  void store(T* to) const { *reinterpret_cast<Vector*>(to) = words; }
+
+  Real<T> operator[](int i) const {
+    if constexpr (kInPairs) {
+      return T::split(words[i / 2], i % 2);
+    } else {
+      return words[i];
+    }
+  }
+
+  // The pack whose element i is `element(i)`, rounded to T.
+  template <class Element> static Pack of(Element element) {
+    Pack pack{};
+    if constexpr (kInPairs) {
+      unrolled<Width / 2>([&](int i) { pack.words[i] = T::join(element(2 * i), element(2 * i + 1)); });
+    } else {
+      unrolled<Width>([&](int i) { pack.words[i] = element(i); });
+    }
+    return pack;
+  }
 };
 
 template <class T> struct Pack<T, 1> {
-  T element;
+  T value;
 
   static Pack load(const T* from) { return {*from}; }
-  void store(T* to) const { *to = element; }
-  Real<T> operator[](int) const { return element; }
-  void set(int, Real<T> value) { element = T(value); }
+  void store(T* to) const { *to = value; }
+  Real<T> operator[](int) const { return value; }
+  template <class Element> static Pack of(Element element) { return {T(element(0))}; }
 };
-
-// The pack whose element i is `element(i)`, rounded to T.
-template <class T, int Width, class Element> Pack<T, Width> make_pack(Element element) {
-  Pack<T, Width> pack{};
-#pragma unroll
-  for (int i = 0; i < Width; ++i) pack.set(i, element(i));
-  return pack;
-}
 
 inline bool holds_packs(const Tensor& tensor, int width) {
   const int alignment = std::min(kPackBytes, width * kDTypeBytes[int(tensor.dtype)]);

@@ -23,11 +23,15 @@ template <int Columns> struct Teams {
   int32_t team(Item item) const { return item.get_group(1) * height + item.get_local_id(0); }
   bool is_one_span() const { return columns <= Columns * lanes; }
 
+  // The work-item's cell in the span that begins at the column `start`.
+  Cell cell(Item item, int32_t row, int32_t start) const {
+    return {row, start + int32_t(item.get_local_id(1)), lanes, columns};
+  }
+
   // Calls `body(cell)` for each span of the row.
-  template <class Body> void walk(Item item, int32_t row, Body body) const {
-    for (int32_t start = 0; start < columns; start += Columns * lanes) {
-      body(Cell{row, start + int32_t(item.get_local_id(1)), lanes, columns});
-    }
+  template <bool IsOneSpan = false, class Body> void walk(Item item, int32_t row, Body body) const {
+    if constexpr (IsOneSpan) return body(cell(item, row, 0));
+    for (int32_t start = 0; start < columns; start += Columns * lanes) body(cell(item, row, start));
   }
 };
 
@@ -37,21 +41,27 @@ template <int Count, class Combine> void reduce_team(Item item, float (&values)[
   auto& partial = *sycl::ext::oneapi::group_local_memory_for_overwrite<float[Count][kMaxGroup / 4]>(item.get_group());
   const sycl::sub_group sub_group = item.get_sub_group();
   const uint32_t lanes = item.get_local_range(1), size = sub_group.get_max_local_range()[0];
-  for (uint32_t mask = 1; mask < lanes && mask < size; mask *= 2) {
-    unrolled<Count>(
-        [&](int i) { values[i] = combine(values[i], sycl::permute_group_by_xor(sub_group, values[i], mask)); });
-  }
+  const auto among = [&](uint32_t neighbours) {
+#pragma nounroll
+    for (uint32_t mask = 1; mask < neighbours && mask < size; mask *= 2) {
+      unrolled<Count>(
+          [&](int i) { values[i] = combine(values[i], sycl::permute_group_by_xor(sub_group, values[i], mask)); });
+    }
+  };
+  among(lanes);
   if (lanes <= size) return;
 
+  // Each sub-group leaves its result in local memory, and then each combines them all.
   const uint32_t parts = lanes >> sycl::ctz(size), first = item.get_local_id(0) * parts;
-  const uint32_t lane = item.get_local_id(1);
-  if ((lane & (size - 1)) == 0)
-    unrolled<Count>([&](int i) { partial[i][first + (lane >> sycl::ctz(size))] = values[i]; });
+  const uint32_t lane = item.get_local_id(1), place = lane & (size - 1);
+  if (place == 0) unrolled<Count>([&](int i) { partial[i][first + (lane >> sycl::ctz(size))] = values[i]; });
   sycl::group_barrier(item.get_group());
-  unrolled<Count>([&](int i) { values[i] = partial[i][first]; });
-  for (uint32_t part = 1; part < parts; ++part) {
-    unrolled<Count>([&](int i) { values[i] = combine(values[i], partial[i][first + part]); });
+  unrolled<Count>([&](int i) { values[i] = partial[i][first + (place & (parts - 1))]; });
+#pragma nounroll
+  for (uint32_t skip = size; skip < parts; skip += size) {
+    unrolled<Count>([&](int i) { values[i] = combine(values[i], partial[i][first + skip + place]); });
   }
+  among(parts);
   sycl::group_barrier(item.get_group());  // the next call writes `partial` again
 }
 

@@ -8,21 +8,21 @@ struct MergeRuns {
   static constexpr int kWays = 8;
 
   static void run(Item item, const uint64_t* keys, uint64_t* merged, int32_t run, Tiles<1> tiles) {
-    const Cell cell = tiles.cell(item);
-    if (!cell.has(0)) return;
-    const uint64_t key = keys[cell.first];
-    const int32_t start = cell.first & -(run * kWays);
-    int32_t smaller[kWays] = {};
-    for (int32_t step = run; step > 0; step /= 2) {
-      unrolled<kWays>([&](int way) {
-        const int32_t tried = smaller[way] + step, last = start + way * run + tried - 1;
-        const bool exists = tried <= run && last < cell.end;
-        if (exists & (keys[exists ? last : cell.first] < key)) smaller[way] = tried;
-      });
-    }
-    int32_t place = start;
-    unrolled<kWays>([&](int way) { place += smaller[way]; });
-    merged[place] = key;
+    tiles.each_column(item, [&](int32_t at) {
+      const uint64_t key = keys[at];
+      const int32_t start = at & -(run * kWays);
+      int32_t smaller[kWays] = {};
+      for (int32_t step = run; step > 0; step /= 2) {
+        unrolled<kWays>([&](int way) {
+          const int32_t tried = smaller[way] + step, last = start + way * run + tried - 1;
+          const bool exists = tried <= run && last < tiles.columns;
+          if (exists & (keys[exists ? last : at] < key)) smaller[way] = tried;
+        });
+      }
+      int32_t place = start;
+      unrolled<kWays>([&](int way) { place += smaller[way]; });
+      merged[place] = key;
+    });
   }
 };
 

@@ -34,6 +34,9 @@ struct Tensor {
   int64_t elements() const { return rows() * size(-1); }
 };
 
+// A tensor that the call writes. The ops allocate it contiguous, unless its entry point reads its strides.
+struct Output : Tensor {};
+
 // Offsets are 64-bit. Counts of rows, of a row's elements and of work-groups are 32-bit, with room to step past them.
 constexpr int64_t kMaxCount = int64_t(1) << 30;
 

@@ -3,15 +3,12 @@
 #pragma once
 #include <algorithm>
 
-#include "launch.hpp"
 #include "pack.hpp"
 #include "rows.hpp"
 
-// Lanes of one CPU vector: 16 floats with AVX-512. A kernel that loops takes no more there. The runtime runs one
-// vector's whole loop before it starts the next, so a wider group would walk through memory in large strides.
+// Lanes of one CPU vector: 16 floats with AVX-512. The runtime runs one vector's work-items to their end before it
+// starts the next, so there a line is one vector, which loops along its row and reads memory in order.
 constexpr int32_t kCpuLanes = 16;
-
-enum class Work { Straight, Looping };
 
 // A work-item's columns in one row. Neighbouring lanes take neighbouring columns.
 struct Cell {
@@ -22,7 +19,8 @@ struct Cell {
   // The row's offset in a contiguous tensor, where a column is `width` elements.
   int64_t row_start(int width) const { return int64_t(row) * end * width; }
 
-  // Calls `body(c)` for those of the work-item's first Columns columns that the row has.
+  // Calls `body(c)` for those of the work-item's first Columns columns that the row has. Test for a null pointer
+  // outside it: the CPU turns a branch inside into masks, and a masked access to no page takes hundreds of cycles.
   template <int Columns, class Body> void each(Body body) const {
     unrolled<Columns>([&](int c) {
       if (has(c)) body(c);
@@ -35,41 +33,73 @@ void load_cell(Pack<T, Width> (&packs)[Columns], const T* row, const Cell& cell)
   cell.each<Columns>([&](int c) { packs[c] = Pack<T, Width>::load(row + cell.column(c) * Width); });
 }
 
+template <class T, int Width, int Columns>
+void store_cell(T* row, const Cell& cell, const Pack<T, Width> (&packs)[Columns]) {
+  cell.each<Columns>([&](int c) { packs[c].store(row + cell.column(c) * Width); });
+}
+
 // Stores `element(c, i)` as element i of the work-item's column c.
 template <int Columns, int Width, class T, class Element> void store_cell(T* row, const Cell& cell, Element element) {
   cell.each<Columns>(
-      [&](int c) { make_pack<T, Width>([&](int i) { return element(c, i); }).store(row + cell.column(c) * Width); });
+      [&](int c) { Pack<T, Width>::of([&](int i) { return element(c, i); }).store(row + cell.column(c) * Width); });
 }
 
-// Each work-item takes up to Columns columns, so that it has several loads in flight.
+// A tile is `height` rows by `reach` columns. Each line of the work-group walks its row's part in spans, of which a
+// work-item takes up to Columns columns, so that it has several loads in flight. On a GPU a tile is one span wide.
 template <int Columns> struct Tiles {
-  int32_t rows, columns, count, height, lanes;
+  int32_t rows, columns, count, height, lanes, reach;
   Divisor across;  // tiles side by side
 
-  static Tiles of(const Queue& queue, int64_t rows, int64_t columns, Work work = Work::Straight) {
-    const bool is_gpu = queue.device.is_gpu;
-    const int32_t preferred = is_gpu ? 256 : work == Work::Looping ? kCpuLanes : kMaxGroup;
-    const int32_t group = std::min<int32_t>(preferred, queue.device.max_group), multiple = is_gpu ? 32 : kCpuLanes;
+  static Tiles of(const Queue& queue, int64_t rows, int64_t columns) {
     Tiles tiles{};
     tiles.rows = checked_count(rows, "rows");
     tiles.columns = checked_count(columns, "elements in a row");
     if (rows == 0 || columns == 0) return tiles;
-    tiles.across = Divisor::of(ceil_div(columns, Columns * group));
-    // Short rows take fewer columns to a work-item rather than less than 8 packs, one cache line, to a load.
-    const int32_t needed = std::max(ceil_div(columns, Columns * tiles.across.value), std::min<int64_t>(columns, 8));
-    tiles.lanes = is_gpu && needed < 2 * multiple ? needed : std::min(group, ceil_div(needed, multiple) * multiple);
-    tiles.height = std::min<int64_t>(rows, group / tiles.lanes);
+    if (queue.device.is_gpu) {
+      constexpr int32_t kGroup = 256, kWidestSubGroup = 32;
+      const int32_t group = std::min<int32_t>(kGroup, queue.device.max_group);
+      // Short rows take fewer columns to a work-item rather than less than 8 packs, one cache line, to a load.
+      const int64_t even = ceil_div(columns, Columns * ceil_div(columns, Columns * group));
+      const int32_t needed = std::max(even, std::min<int64_t>(columns, 8));
+      tiles.lanes = needed < 2 * kWidestSubGroup ? needed : ceil_div(needed, kWidestSubGroup) * kWidestSubGroup;
+      tiles.reach = Columns * tiles.lanes;
+      tiles.height = std::min<int64_t>(rows, group / tiles.lanes);
+    } else {
+      constexpr int32_t kTile = 8192;  // columns: enough to hide what the runtime spends on a work-group
+      tiles.lanes = kCpuLanes;
+      tiles.reach = std::min<int64_t>(kTile, columns);
+      tiles.height = std::min<int64_t>({rows, kTile / tiles.reach, kMaxGroup / kCpuLanes});
+    }
+    tiles.across = Divisor::of(ceil_div(columns, tiles.reach));
     tiles.count = checked_count(ceil_div(rows, tiles.height) * tiles.across.value, "work-groups");
     return tiles;
   }
 
   Grid grid() const { return {uint32_t(count), uint32_t(height), uint32_t(lanes)}; }
 
-  // Its row may be past the last one.
-  Cell cell(Item item, int32_t tile) const {
+  // A work-item's line in a tile.
+  struct Line {
+    int32_t row, start, stop, lane, lanes, columns;  // the row may be past the last one
+
+    // Calls `body(cell)` for each span.
+    template <class Body> void walk(Body body) const {
+#ifdef __NVPTX__  // always one span; without the loop the kernels take fewer registers
+      body(Cell{row, start + lane, lanes, columns});
+#else
+      for (int32_t at = start; at < stop; at += Columns * lanes) body(Cell{row, at + lane, lanes, columns});
+#endif
+    }
+  };
+
+  Line line(Item item, int32_t tile) const {
     const auto [down, right] = across.divide(tile);
-    return {down * height + int32_t(item.get_local_id(0)), right * Columns * lanes + int32_t(item.get_local_id(1)),
-            lanes, columns};
+    const int32_t row = down * height + item.get_local_id(0), start = right * reach;
+    return {row, start, sycl::min(start + reach, columns), int32_t(item.get_local_id(1)), lanes, columns};
   }
-  Cell cell(Item item) const { return cell(item, item.get_group(1)); }
+  Line line(Item item) const { return line(item, item.get_group(1)); }
+
+  // For one row of single columns: calls `body(column)`.
+  template <class Body> void each_column(Item item, Body body) const {
+    line(item).walk([&](const Cell& cell) { cell.each<Columns>([&](int c) { body(cell.column(c)); }); });
+  }
 };

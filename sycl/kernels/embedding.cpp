@@ -7,7 +7,7 @@
 #include "../common/indices.hpp"
 #include "../common/sort.hpp"
 
-constexpr int kColumns = 4;
+constexpr int kColumns = 4, kSumColumns = 2;
 constexpr int kFanBits = 4, kFan = 1 << kFanBits;
 
 // The rows [start, start + rows) of a table whose valid ids are [0, limit). A negative limit allows any id.
@@ -34,49 +34,64 @@ struct Shard {
 template <class T, int Width> struct Embedding {
   static void run(Item item, const void* ids, const T* weight, T* y, Fault* fault, int64_t weight_stride, Real<T> scale,
                   Shard shard, Tiles<kColumns> tiles) {
-    const Cell cell = tiles.cell(item);
-    if (cell.row >= tiles.rows) return;
-    const int32_t row = shard.row(ids, cell.row, fault);
-    y += cell.row_start(Width);
-    if (row < 0) {
-      return store_cell<kColumns, Width>(y, cell, [&](int, int) { return row == Shard::kInvalid ? kNaN : 0.0f; });
-    }
-    Pack<T, Width> held[kColumns];
-    load_cell(held, weight + row * weight_stride, cell);
-    if (scale != 1) return store_cell<kColumns, Width>(y, cell, [&](int c, int i) { return held[c][i] * scale; });
-    cell.each<kColumns>([&](int c) { held[c].store(y + cell.column(c) * Width); });  // the very bits, a NaN's too
+    const auto line = tiles.line(item);
+    if (line.row >= tiles.rows) return;
+    const int32_t row = shard.row(ids, line.row, fault);
+    const auto filler = Pack<T, Width>::of([&](int) { return row == Shard::kInvalid ? kNaN : 0.0f; });
+    line.walk([&](const Cell& cell) {
+      Pack<T, Width> held[kColumns];
+      unrolled<kColumns>([&](int c) { held[c] = filler; });
+      if (row >= 0) load_cell(held, weight + row * weight_stride, cell);
+      if (row >= 0 && scale != 1) {  // otherwise the very bits, a NaN's too
+        unrolled<kColumns>([&](int c) { held[c] = held[c].of([&](int i) { return held[c][i] * scale; }); });
+      }
+      store_cell(y + cell.row_start(Width), cell, held);
+    });
   }
 };
 
+using Word = int32_t __attribute__((may_alias));
+
 // A key is a row above its token. A token that gives no gradient gets the row after the last.
-inline int32_t row_of(uint64_t key) { return key >> 32; }
-inline int32_t token_of(uint64_t key) { return uint32_t(key); }
+inline int32_t row_of(const uint64_t& key) { return reinterpret_cast<const Word*>(&key)[1]; }
+inline int32_t token_of(const uint64_t& key) { return reinterpret_cast<const Word*>(&key)[0]; }
 
 struct MakeKeys {
   static void run(Item item, const void* ids, uint64_t* keys, Fault* fault, int64_t padding_row, Shard shard,
                   Tiles<1> tiles) {
-    const Cell cell = tiles.cell(item);
-    if (!cell.has(0)) return;
-    const int32_t row = shard.row(ids, cell.first, fault);
-    keys[cell.first] = uint64_t(row < 0 || row == padding_row ? shard.rows : row) << 32 | uint32_t(cell.first);
+    tiles.each_column(item, [&](int32_t token) {
+      const int32_t row = shard.row(ids, token, fault);
+      keys[token] = uint64_t(row < 0 || row == padding_row ? shard.rows : row) << 32 | uint32_t(token);
+    });
   }
 };
 
 // starts[row] is the number of keys of earlier rows.
 struct FindStarts {
   static void run(Item item, const uint64_t* keys, int32_t* starts, int32_t tokens, Tiles<1> tiles) {
-    const Cell cell = tiles.cell(item);
-    if (!cell.has(0)) return;
-    int32_t earlier = 0;
-    for (int32_t step = 1 << (31 - sycl::clz(tokens | 1)); step > 0; step /= 2) {
-      if (earlier + step <= tokens && row_of(keys[earlier + step - 1]) < cell.first) earlier += step;
-    }
-    starts[cell.first] = earlier;
+    tiles.each_column(item, [&](int32_t row) {
+      int32_t earlier = 0;
+      for (int32_t step = 1 << (31 - sycl::clz(tokens | 1)); step > 0; step /= 2) {
+        if (earlier + step <= tokens && row_of(keys[earlier + step - 1]) < row) earlier += step;
+      }
+      starts[row] = earlier;
+    });
+  }
+};
+
+// Most rows of a gradient are zero. A kernel of their own needs few registers, and so keeps more stores in flight.
+template <class T, int Width> struct ZeroRows {
+  static void run(Item item, const int32_t* starts, T* weight_grad, Tiles<kColumns> tiles) {
+    const auto line = tiles.line(item);
+    if (line.row >= tiles.rows || starts[line.row] != starts[line.row + 1]) return;
+    line.walk([&](const Cell& cell) {
+      store_cell<kColumns, Width>(weight_grad + cell.row_start(Width), cell, [](int, int) { return 0.0f; });
+    });
   }
 };
 
 struct SumShape {
-  Tiles<kColumns> tiles;
+  Tiles<kSumColumns> tiles;
   Strides grad;
   int32_t tokens, rows;
 };
@@ -84,7 +99,7 @@ struct SumShape {
 // A work-item's columns of a sum of gradient rows. The blocks of 2^bits tokens form a level; level 0 is the gradient
 // itself, and `blocks` holds the others one after another.
 template <class T, int Width> struct RowSum {
-  Pack<Real<T>, Width> total[kColumns] = {};
+  Pack<Real<T>, Width> total[kSumColumns] = {};
 
   static int32_t first_block(int32_t tokens, int bits) {
     int32_t first = 0;
@@ -92,50 +107,64 @@ template <class T, int Width> struct RowSum {
     return first;
   }
 
-  // Adds the block of 2^bits sorted tokens that begins at `at`.
+  // Adds Count blocks of 2^bits sorted tokens, from the one that begins at `at`.
+  template <int Count>
   void add(const T* grad, const Real<T>* blocks, const uint64_t* keys, int32_t at, int bits, const Cell& cell,
            const SumShape& shape) {
-    if (bits == 0) return add(grad + shape.grad.offset(token_of(keys[at])), cell);
-    add(blocks + int64_t(first_block(shape.tokens, bits) + (at >> bits)) * cell.end * Width, cell);
+    if (bits == 0) return add<Count, T>(cell, [&](int n) { return grad + shape.grad.offset(token_of(keys[at + n])); });
+    const int64_t first = first_block(shape.tokens, bits) + (at >> bits);
+    add<Count, Real<T>>(cell, [&](int n) { return blocks + (first + n) * cell.end * Width; });
   }
 
  private:
-  template <class Term> void add(const Term* row, const Cell& cell) {
-    Pack<Term, Width> terms[kColumns];
-    load_cell(terms, row, cell);
-    cell.each<kColumns>(
-        [&](int c) { total[c] = make_pack<Real<T>, Width>([&](int i) { return total[c][i] + terms[c][i]; }); });
+  template <int Count, class Term, class Row> void add(const Cell& cell, Row row) {
+    Pack<Term, Width> terms[Count][kSumColumns];
+    unrolled<Count>([&](int n) { load_cell(terms[n], row(n), cell); });
+    cell.each<kSumColumns>([&](int c) {
+      unrolled<Count>([&](int n) { total[c] = total[c].of([&](int i) { return total[c][i] + terms[n][c][i]; }); });
+    });
   }
 };
 
 template <class T, int Width> struct SumBlocks {
   static void run(Item item, const T* grad, const uint64_t* keys, Real<T>* blocks, int32_t bits, SumShape shape) {
-    const Cell cell = shape.tiles.cell(item);
-    if (cell.row >= shape.tiles.rows) return;
-    const int32_t at = cell.row << bits, row = row_of(keys[at]), lower = bits - kFanBits;
+    const auto line = shape.tiles.line(item);
+    if (line.row >= shape.tiles.rows) return;
+    const int32_t at = line.row << bits, row = row_of(keys[at]), lower = bits - kFanBits;
     if (row == shape.rows || row != row_of(keys[at + (1 << bits) - 1])) return;
-    RowSum<T, Width> sum;
-    for (int part = 0; part < kFan; ++part) sum.add(grad, blocks, keys, at + (part << lower), lower, cell, shape);
-    Real<T>* const block = blocks + int64_t(sum.first_block(shape.tokens, bits) + cell.row) * cell.end * Width;
-    cell.each<kColumns>([&](int c) { sum.total[c].store(block + cell.column(c) * Width); });
+    line.walk([&](const Cell& cell) {
+      RowSum<T, Width> sum;
+      constexpr int kAtOnce = 2;
+#pragma nounroll
+      for (int part = 0; part < kFan; part += kAtOnce)
+        sum.template add<kAtOnce>(grad, blocks, keys, at + (part << lower), lower, cell, shape);
+      Real<T>* const block = blocks + int64_t(sum.first_block(shape.tokens, bits) + cell.row) * cell.end * Width;
+      store_cell(block, cell, sum.total);
+    });
   }
 };
 
+// A line for each sorted token, of which the first of each row does that row's work.
 template <class T, int Width> struct SumRows {
   static void run(Item item, const T* grad, const uint64_t* keys, const int32_t* starts, const Real<T>* blocks,
                   T* weight_grad, Real<T> scale, SumShape shape) {
-    const Cell cell = shape.tiles.cell(item);
-    if (cell.row >= shape.tiles.rows) return;
-    RowSum<T, Width> sum;
-    const int32_t end = starts[cell.row + 1];
-    for (int32_t at = starts[cell.row]; at < end;) {
-      // The largest block that begins here and fits.
-      const int bits = sycl::min(sycl::ctz(at), 31 - sycl::clz(end - at)) / kFanBits * kFanBits;
-      sum.add(grad, blocks, keys, at, bits, cell, shape);
-      at += 1 << bits;
-    }
-    store_cell<kColumns, Width>(weight_grad + cell.row_start(Width), cell,
-                                [&](int c, int i) { return sum.total[c][i] * scale; });
+    const auto line = shape.tiles.line(item);
+    if (line.row >= shape.tiles.rows) return;
+    const auto row_at = [&](int32_t at) { return at >= 0 && at < shape.tokens ? row_of(keys[at]) : -1; };
+    const int32_t before = row_at(line.row - 1), row = row_of(keys[line.row]), after = row_at(line.row + 1);
+    if (row == shape.rows || row == before) return;
+    const int32_t end = row == after ? starts[row + 1] : line.row + 1;  // a lone token waits for one load less
+    line.walk([&](const Cell& cell) {
+      RowSum<T, Width> sum;
+      for (int32_t at = line.row; at < end;) {
+        // The largest block that begins here and fits.
+        const int bits = sycl::min(sycl::ctz(at), 31 - sycl::clz(end - at)) / kFanBits * kFanBits;
+        sum.template add<1>(grad, blocks, keys, at, bits, cell, shape);
+        at += 1 << bits;
+      }
+      store_cell<kSumColumns, Width>(weight_grad + int64_t(row) * cell.end * Width, cell,
+                                     [&](int c, int i) { return sum.total[c][i] * scale; });
+    });
   }
 };
 
@@ -151,7 +180,7 @@ template <class Body> void with_rows(Queue& queue, const Tensor& source, Body bo
   });
 }
 
-void embedding(Queue& queue, const Tensor& weight, const Tensor& ids, const Tensor& y, int64_t start, int64_t limit,
+void embedding(Queue& queue, const Tensor& weight, const Tensor& ids, const Output& y, int64_t start, int64_t limit,
                double scale) {
   with_rows(queue, weight, [&](auto type, auto width, int32_t columns) {
     using T = TYPE_OF(type);
@@ -164,7 +193,7 @@ void embedding(Queue& queue, const Tensor& weight, const Tensor& ids, const Tens
 XPU_OPS_EXPORT(embedding);
 
 // `padding_row` counts from the shard's start. It need not be in the shard.
-void embedding_backward(Queue& queue, const Tensor& grad, const Tensor& ids, const Tensor& weight_grad, int64_t start,
+void embedding_backward(Queue& queue, const Tensor& grad, const Tensor& ids, const Output& weight_grad, int64_t start,
                         int64_t limit, int64_t padding_row, double scale) {
   if (weight_grad.elements() == 0) return;
   const Shard shard = Shard::of(ids, weight_grad, start, limit);
@@ -184,12 +213,15 @@ void embedding_backward(Queue& queue, const Tensor& grad, const Tensor& ids, con
 
     SumShape shape{{}, Strides::of_rows(grad), tokens, shard.rows};
     for (int32_t bits = kFanBits; int64_t(tokens) >> bits; bits += kFanBits) {
-      shape.tiles = Tiles<kColumns>::of(queue, tokens >> bits, columns);
+      shape.tiles = Tiles<kSumColumns>::of(queue, tokens >> bits, columns);
       launch<SumBlocks<T, kWidth>>(queue, shape.tiles.grid(), grad.as<const T>(), keys, blocks, bits, shape);
     }
-    shape.tiles = Tiles<kColumns>::of(queue, shard.rows, columns);
+    shape.tiles = Tiles<kSumColumns>::of(queue, tokens, columns);
     launch<SumRows<T, kWidth>>(queue, shape.tiles.grid(), grad.as<const T>(), keys, static_cast<const int32_t*>(starts),
                                static_cast<const Real<T>*>(blocks), weight_grad.as<T>(), Real<T>(scale), shape);
+    const auto each_row = Tiles<kColumns>::of(queue, shard.rows, columns);
+    launch<ZeroRows<T, kWidth>>(queue, each_row.grid(), static_cast<const int32_t*>(starts), weight_grad.as<T>(),
+                                each_row);
   });
 }
 XPU_OPS_EXPORT(embedding_backward);

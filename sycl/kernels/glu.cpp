@@ -1,5 +1,5 @@
 // Gated linear unit: y = activation(gate) * up, rounded once. The backward gives both gradients in one pass.
-#include "../common/pack.hpp"
+#include "../common/decay.hpp"
 #include "../common/tiles.hpp"
 
 constexpr int kColumns = 2;
@@ -10,28 +10,34 @@ struct Gate {
 };
 
 // sigmoid(u), and its slope when u has the slope `du`.
-inline Gate logistic(float u, float du) {
-  const float small = sycl::exp(-sycl::fabs(u)), large = 1 / (1 + small);
+template <class T, int Width> Gate logistic(float u, float du) {
+  const float small = decay<T, Width>(-sycl::fabs(u)), large = 1 / (1 + small);
   const float slope = small * large * large;
   return {u < 0 ? small * large : large, slope == 0 ? 0 : slope * du};  // du can overflow where the slope is 0
 }
 
 struct Silu {
-  static Gate at(float x) { return logistic(x, 1); }
+  template <class T, int Width> static Gate at(float x) { return logistic<T, Width>(x, 1); }
 };
 
+// The normal distribution's tail beyond |x| is exp(-x^2 / 2) t P(t), with t = 1 / (1 + 0.3875 |x|). P is a minimax
+// fit, right to 1.1e-7 in fp32. On Intel GPUs sycl::erf would gather from a table in memory.
 struct Gelu {
-  static Gate at(float x) {
-    constexpr float kInverseRoot2 = 0.70710678f, kInverseRoot2Pi = 0.39894228f;
-    return {0.5f + 0.5f * sycl::erf(x * kInverseRoot2), kInverseRoot2Pi * sycl::exp(-0.5f * x * x)};
+  template <class T, int Width> static Gate at(float x) {
+    constexpr float kInverseRoot2Pi = 0.39894228f;
+    const float t = 1 / sycl::fma(sycl::fabs(x), 0.3875f, 1.0f), bell = decay<T, Width>(-0.5f * x * x);
+    const float tail = bell * t *
+                       horner(t, -0.0307481904f, 0.16931358f, -0.342912257f, 0.251016825f, -0.0058563659f, 0.152483076f,
+                              0.15198192f, 0.154721424f);
+    return {x < 0 ? tail : 1 - tail, kInverseRoot2Pi * bell};
   }
 };
 
 // (1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u.
 struct GeluTanh {
-  static Gate at(float x) {
+  template <class T, int Width> static Gate at(float x) {
     constexpr float kLinear = 1.5957691f, kCubic = kLinear * 0.044715f;
-    return logistic(x * sycl::fma(x * x, kCubic, kLinear), sycl::fma(x * x, 3 * kCubic, kLinear));
+    return logistic<T, Width>(x * sycl::fma(x * x, kCubic, kLinear), sycl::fma(x * x, 3 * kCubic, kLinear));
   }
 };
 
@@ -42,33 +48,42 @@ struct GluShape {
 
 template <class T, class Activation, int Width> struct Glu {
   static void run(Item item, const T* gate, const T* up, T* y, GluShape shape) {
-    const Cell cell = shape.tiles.cell(item);
-    if (cell.row >= shape.tiles.rows) return;
-    Pack<T, Width> x[kColumns], u[kColumns];
-    load_cell(x, gate + shape.gate.offset(cell.row), cell);
-    load_cell(u, up + shape.up.offset(cell.row), cell);
-    store_cell<kColumns, Width>(y + cell.row_start(Width), cell,
-                                [&](int c, int i) { return x[c][i] * Activation::at(x[c][i]).value * u[c][i]; });
+    const auto line = shape.tiles.line(item);
+    if (line.row >= shape.tiles.rows) return;
+    gate += shape.gate.offset(line.row);
+    up += shape.up.offset(line.row);
+    line.walk([&](const Cell& cell) {
+      Pack<T, Width> x[kColumns], u[kColumns];
+      load_cell(x, gate, cell);
+      load_cell(u, up, cell);
+      store_cell<kColumns, Width>(y + cell.row_start(Width), cell, [&](int c, int i) {
+        return x[c][i] * Activation::template at<T, Width>(x[c][i]).value * u[c][i];
+      });
+    });
   }
 };
 
 template <class T, class Activation, int Width> struct GluBackward {
   static void run(Item item, const T* grad, const T* gate, const T* up, T* gate_grad, T* up_grad, GluShape shape) {
-    const Cell cell = shape.tiles.cell(item);
-    if (cell.row >= shape.tiles.rows) return;
-    Pack<T, Width> g[kColumns], x[kColumns], u[kColumns];
-    load_cell(g, grad + shape.grad.offset(cell.row), cell);
-    load_cell(x, gate + shape.gate.offset(cell.row), cell);
-    load_cell(u, up + shape.up.offset(cell.row), cell);
-    cell.each<kColumns>([&](int c) {
-      Pack<T, Width> dx{}, du{};
-      unrolled<Width>([&](int i) {
-        const Gate at = Activation::at(x[c][i]);
-        dx.set(i, g[c][i] * u[c][i] * sycl::fma(x[c][i], at.slope, at.value));
-        du.set(i, g[c][i] * (x[c][i] * at.value));
+    const auto line = shape.tiles.line(item);
+    if (line.row >= shape.tiles.rows) return;
+    grad += shape.grad.offset(line.row);
+    gate += shape.gate.offset(line.row);
+    up += shape.up.offset(line.row);
+    line.walk([&](const Cell& cell) {
+      Pack<T, Width> g[kColumns], x[kColumns], u[kColumns];
+      load_cell(g, grad, cell);
+      load_cell(x, gate, cell);
+      load_cell(u, up, cell);
+      cell.each<kColumns>([&](int c) {
+        Gate at[Width];
+        unrolled<Width>([&](int i) { at[i] = Activation::template at<T, Width>(x[c][i]); });
+        const int64_t offset = cell.row_start(Width) + cell.column(c) * Width;
+        Pack<T, Width>::of([&](int i) {
+          return g[c][i] * u[c][i] * sycl::fma(x[c][i], at[i].slope, at[i].value);
+        }).store(gate_grad + offset);
+        Pack<T, Width>::of([&](int i) { return g[c][i] * (x[c][i] * at[i].value); }).store(up_grad + offset);
       });
-      dx.store(gate_grad + cell.row_start(Width) + cell.column(c) * Width);
-      du.store(up_grad + cell.row_start(Width) + cell.column(c) * Width);
     });
   }
 };
@@ -92,7 +107,7 @@ void with_glu(Queue& queue, const Tensor& grad, const Tensor& gate, const Tensor
   });
 }
 
-void glu(Queue& queue, const Tensor& gate, const Tensor& up, const Tensor& y, std::string_view name) {
+void glu(Queue& queue, const Tensor& gate, const Tensor& up, const Output& y, std::string_view name) {
   with_glu(queue, Tensor{}, gate, up, name, [&](auto type, auto activation, auto width, const GluShape& shape) {
     using T = TYPE_OF(type);
     launch<Glu<T, TYPE_OF(activation), VALUE_OF(width)>>(queue, shape.tiles.grid(), gate.as<const T>(),
@@ -101,8 +116,8 @@ void glu(Queue& queue, const Tensor& gate, const Tensor& up, const Tensor& y, st
 }
 XPU_OPS_EXPORT(glu);
 
-void glu_backward(Queue& queue, const Tensor& grad, const Tensor& gate, const Tensor& up, const Tensor& gate_grad,
-                  const Tensor& up_grad, std::string_view name) {
+void glu_backward(Queue& queue, const Tensor& grad, const Tensor& gate, const Tensor& up, const Output& gate_grad,
+                  const Output& up_grad, std::string_view name) {
   with_glu(queue, grad, gate, up, name, [&](auto type, auto activation, auto width, const GluShape& shape) {
     using T = TYPE_OF(type);
     launch<GluBackward<T, TYPE_OF(activation), VALUE_OF(width)>>(queue, shape.tiles.grid(), grad.as<const T>(),

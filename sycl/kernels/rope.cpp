@@ -4,12 +4,10 @@
 // The backward is the same kernel with the rotation transposed.
 //
 // A row of work is one token's bundle of kHeads heads, of q or of k, which share the angles that a work-item
-// fetches. Its columns are packs of pairs, then packs of the features that pass through.
+// fetches. Its columns are packs of pairs. A work-item then copies its share of the features that pass through.
 #include "../common/indices.hpp"
 #include "../common/pack.hpp"
 #include "../common/tiles.hpp"
-
-constexpr int kHeads = 4;
 
 enum class Layout { Half, Interleaved };
 
@@ -32,8 +30,14 @@ template <class T, Layout Order, int Count> struct Pairs {
   float get(int pair, int side) const {
     return kOnePack ? parts[0][2 * pair + side] : parts[kOnePack ? 0 : side][pair];
   }
-  void set(int pair, int side, float value) {
-    parts[kOnePack ? 0 : side].set(kOnePack ? 2 * pair + side : pair, value);
+
+  // The pairs whose elements are `element(pair, side)`.
+  template <class Element> static Pairs of(Element element) {
+    if constexpr (kOnePack) {
+      return {{Part::of([&](int i) { return element(i / 2, i % 2); })}};
+    } else {
+      return {{Part::of([&](int i) { return element(i, 0); }), Part::of([&](int i) { return element(i, 1); })}};
+    }
   }
 };
 
@@ -47,7 +51,7 @@ struct Steps {
 struct RopeShape {
   Tiles<1> tiles;
   Divisor bundles, tokens;
-  int32_t q_bundles, q_heads, k_heads, pairs;
+  int32_t q_bundles, q_heads, k_heads, pairs, features;
   Steps q, k, q_out, k_out, cos, sin, positions, offsets;
   int64_t offset, table_rows;
   float scale;
@@ -72,6 +76,7 @@ template <class In, class Table, class Out, Layout From, Layout To, int Width> s
   static constexpr bool kComputed = std::is_same_v<Table, Computed>;
   static constexpr bool kInterleaved = From == Layout::Interleaved && To == Layout::Interleaved;
   static constexpr int kPairs = kInterleaved && Width > 1 ? Width / 2 : Width;  // in a column
+  static constexpr int kHeads = std::is_same_v<In, Out> ? 4 : 2;                // 8 floats to a pack would spill with 4
   using Cos = std::conditional_t<kComputed, float, Table>;
 
   struct Angles {
@@ -128,10 +133,11 @@ template <class In, class Table, class Out, Layout From, Layout To, int Width> s
 
   static void run(Item item, const In* q, const In* k, Out* q_out, Out* k_out, const Cos* cos, const Cos* sin,
                   const void* positions, const void* offsets, Fault* fault, RopeShape shape) {
-    const Cell cell = shape.tiles.cell(item);
-    if (cell.row >= shape.tiles.rows || !cell.has(0)) return;
-    const auto [token, bundle] = shape.bundles.divide(cell.row);
-    const auto [b, s] = shape.tokens.divide(token);
+    const auto line = shape.tiles.line(item);
+    if (line.row >= shape.tiles.rows) return;
+    const auto [token, bundle] = shape.bundles.divide(line.row);
+    const auto place = shape.tokens.divide(token);
+    const int32_t b = place.quotient, s = place.remainder;
 
     const bool is_q = bundle < shape.q_bundles;
     const int32_t head = (is_q ? bundle : bundle - shape.q_bundles) * kHeads;
@@ -148,11 +154,14 @@ template <class In, class Table, class Out, Layout From, Layout To, int Width> s
     const bool is_valid = kComputed || position < uint64_t(shape.table_rows);
     if (!is_valid) report(fault, IndexKind::Position, position, shape.table_rows);
 
-    const int32_t at = cell.first * kPairs;
-    if (at < shape.pairs) {
-      rotate(heads, cos, sin, b, position, is_valid, at, shape);
-    } else {
-      pass(heads, is_valid, 2 * shape.pairs + (cell.first - shape.pairs / kPairs) * Width);
+    line.walk([&](const Cell& cell) {
+      if (cell.first * kPairs < shape.pairs) rotate(heads, cos, sin, b, position, is_valid, cell.first * kPairs, shape);
+    });
+    // In place, the other features are already where they belong.
+    if (is_valid && static_cast<const void*>(q) == q_out) return;
+    const int32_t first = 2 * shape.pairs / Width, end = shape.features / Width, step = shape.tiles.columns;
+    for (int32_t start = first; start < end; start += 2 * step) {
+      line.walk([&](const Cell& cell) { pass(heads, is_valid, {0, start + cell.first, step, cell.has(0) ? end : 0}); });
     }
   }
 
@@ -167,26 +176,26 @@ template <class In, class Table, class Out, Layout From, Layout To, int Width> s
       unrolled<kPairs>([&](int i) { a.cos[0][i] = a.cos[1][i] = a.sin[0][i] = a.sin[1][i] = kNaN; });
     }
     heads.each([&](int h, const In*, Out* y) {
-      Pairs<Out, To, kPairs> turned{};
-      unrolled<kPairs>([&](int i) {
-        const float x1 = loaded[h].get(i, 0), x2 = loaded[h].get(i, 1);
-        turned.set(i, 0, x1 * a.cos[0][i] - x2 * a.sin[0][i]);
-        turned.set(i, 1, x2 * a.cos[1][i] + x1 * a.sin[1][i]);
-      });
-      turned.store(y, at, shape.pairs);
+      Pairs<Out, To, kPairs>::of([&](int i, int side) {
+        const float own = loaded[h].get(i, side) * a.cos[side][i], other = loaded[h].get(i, 1 - side) * a.sin[side][i];
+        return side ? own + other : own - other;
+      }).store(y, at, shape.pairs);
     });
   }
 
-  static void pass(const Heads& heads, bool is_valid, int32_t at) {
-    Pack<In, Width> loaded[kHeads];
-    heads.each([&](int h, const In* x, Out*) { loaded[h] = loaded[h].load(x + at); });
+  // Two packs of each head, as many as a rotation has in flight.
+  static void pass(const Heads& heads, bool is_valid, const Cell& cell) {
+    Pack<In, Width> loaded[kHeads][2];
+    heads.each([&](int h, const In* x, Out*) { load_cell(loaded[h], x, cell); });
     heads.each([&](int h, const In*, Out* y) {
-      if (!is_valid) loaded[h] = make_pack<In, Width>([](int) { return kNaN; });
-      if constexpr (std::is_same_v<In, Out>) {
-        loaded[h].store(y + at);
-      } else {
-        make_pack<Out, Width>([&](int i) { return loaded[h][i]; }).store(y + at);
-      }
+      cell.each<2>([&](int c) {
+        if (!is_valid) loaded[h][c] = Pack<In, Width>::of([](int) { return kNaN; });
+        if constexpr (std::is_same_v<In, Out>) {
+          loaded[h][c].store(y + cell.column(c) * Width);  // the very bits
+        } else {
+          Pack<Out, Width>::of([&](int i) { return loaded[h][c][i]; }).store(y + cell.column(c) * Width);
+        }
+      });
     });
   }
 };
@@ -223,22 +232,19 @@ void with_rope_types(const Tensor& x, const Tensor& cos, const Tensor& sin, cons
 
 // Tables are [rows, width], indexed by position, or [batch, seq, width]. Without `sin`, `cos` is [pairs] frequencies.
 // k and k_out may be None, and the outputs may be the inputs.
-void rope(Queue& queue, const Tensor& q, const Tensor& k, const Tensor& q_out, const Tensor& k_out, const Tensor& cos,
+void rope(Queue& queue, const Tensor& q, const Tensor& k, const Output& q_out, const Output& k_out, const Tensor& cos,
           const Tensor& sin, const Tensor& positions, const Tensor& offsets, int64_t offset, std::string_view order,
           std::string_view layout, bool full_width, bool clockwise, bool transposed, double scale) {
   const int token_axis = order == "bhsd" ? -2 : -3, head_axis = order == "bhsd" ? -3 : -2;
   const auto steps = [&](const Tensor& x) { return Steps{x.stride(-4), x.stride(token_axis), x.stride(head_axis)}; };
-  const int64_t features = checked_count(q.size(-1), "features in a head");
   const int64_t tokens = checked_count(q.size(-4) * q.size(token_axis), "tokens");
 
   RopeShape shape{};
   shape.q_heads = checked_count(q.size(head_axis), "heads");
   shape.k_heads = k ? checked_count(k.size(head_axis), "heads") : 0;
-  shape.q_bundles = ceil_div(shape.q_heads, kHeads);
-  const int32_t bundles = shape.q_bundles + ceil_div(shape.k_heads, kHeads);
-  shape.bundles = Divisor::of(bundles);
   shape.tokens = Divisor::of(q.size(token_axis));
   shape.pairs = full_width ? cos.size(-1) / 2 : cos.size(-1);
+  shape.features = checked_count(q.size(-1), "features in a head");
   shape.q = steps(q);
   shape.k = steps(k);
   shape.q_out = steps(q_out);
@@ -264,8 +270,11 @@ void rope(Queue& queue, const Tensor& q, const Tensor& k, const Tensor& q_out, c
       with_width<In, Out>(queue, shape.pairs, {&q, &k, &q_out, &k_out, &cos, &sin}, [&](auto width) {
         using Kernel = Rope<In, Table, Out, VALUE_OF(from), VALUE_OF(to), VALUE_OF(width)>;
         using Cos = typename Kernel::Cos;
-        const int64_t columns = shape.pairs / Kernel::kPairs + (features - 2 * shape.pairs) / width;
-        shape.tiles = Tiles<1>::of(queue, tokens * bundles, columns);
+        shape.q_bundles = ceil_div(shape.q_heads, Kernel::kHeads);
+        const int32_t bundles = shape.q_bundles + ceil_div(shape.k_heads, Kernel::kHeads);
+        shape.bundles = Divisor::of(bundles);
+        shape.tiles =
+            Tiles<1>::of(queue, tokens * bundles, shape.pairs ? shape.pairs / Kernel::kPairs : shape.features / width);
         launch<Kernel>(queue, shape.tiles.grid(), q.as<const In>(), k.as<const In>(), q_out.as<Out>(), k_out.as<Out>(),
                        cos.as<const Cos>(), sin.as<const Cos>(), positions.as<const void>(), offsets.as<const void>(),
                        queue.fault, shape);

@@ -28,7 +28,7 @@ template <class T, int Width, bool Adjacent> struct Column {
   }
   template <class Element> static void store(T* row, int32_t column, int32_t columns, int32_t length, Element element) {
     each(column, columns, length, [&](int pack, int32_t at) {
-      make_pack<T, Width>([&](int i) { return element(pack * Width + i); }).store(row + at);
+      Pack<T, Width>::of([&](int i) { return element(pack * Width + i); }).store(row + at);
     });
   }
   float operator[](int i) const { return packs[i / Width][i % Width]; }
@@ -53,33 +53,46 @@ template <class P, class Q, int Width, bool Adjacent> struct Tvd {
     LongSum sum;
     int32_t kept = 0;
     for (int32_t tile = first; tile < end; ++tile) {
-      const Cell cell = shape.tiles.cell(item, tile);
-      if (cell.row >= shape.tiles.rows) continue;
-      Column<P, Width, Adjacent> a[kColumns] = {};
-      Column<Q, Width, Adjacent> b[kColumns] = {};
-      if (shape.labels.keep(labels, cell.row)) {
-        kept += cell.first == 0;
-        const P* const p_row = p + shape.p.offset(cell.row);
-        const Q* const q_row = q + shape.q.offset(cell.row);
-        cell.each<kColumns>([&](int c) {
-          a[c] = a[c].load(p_row, cell.column(c), cell.end, length);
-          b[c] = b[c].load(q_row, cell.column(c), cell.end, length);
+      const auto line = shape.tiles.line(item, tile);
+      if (line.row >= shape.tiles.rows) continue;
+      const bool is_kept = shape.labels.keep(labels, line.row);
+      const P* const p_row = p + shape.p.offset(line.row);
+      const Q* const q_row = q + shape.q.offset(line.row);
+      kept += is_kept && line.start + line.lane == 0;
+      line.walk([&](const Cell& cell) {
+        Column<P, Width, Adjacent> a[kColumns] = {};
+        Column<Q, Width, Adjacent> b[kColumns] = {};
+        if (is_kept) {
+          cell.each<kColumns>([&](int c) {
+            a[c] = a[c].load(p_row, cell.column(c), cell.end, length);
+            b[c] = b[c].load(q_row, cell.column(c), cell.end, length);
+          });
+        }
+        const auto distance = [&](int c, int i) { return 0.5f * sycl::fabs(a[c][i] - b[c][i]); };
+        if (signs) {
+          cell.each<kColumns>([&](int c) {
+            uint32_t bits = 0;
+            unrolled<Loss::kSize>([&](int i) {
+              bits |= (a[c][i] > b[c][i] ? shape.above : a[c][i] < b[c][i] ? shape.below : 0) << 2 * i;
+            });
+            signs[cell.row_start(1) + cell.column(c)] = bits;
+          });
+        }
+        if (elements) {
+          cell.each<kColumns>([&](int c) {
+            Loss::store(elements + int64_t(cell.row) * length, cell.column(c), cell.end, length,
+                        [&](int i) { return distance(c, i); });
+          });
+          return;
+        }
+        float span_sum = 0;
+        unrolled<kColumns>([&](int c) {
+          float column_sum = 0;
+          unrolled<Loss::kSize>([&](int i) { column_sum += distance(c, i); });
+          span_sum += column_sum;
         });
-      }
-      float tile_sum = 0;
-      cell.each<kColumns>([&](int c) {
-        const auto distance = [&](int i) { return 0.5f * sycl::fabs(a[c][i] - b[c][i]); };
-        float column_sum = 0;
-        uint32_t bits = 0;
-        unrolled<Loss::kSize>([&](int i) {
-          column_sum += distance(i);
-          bits |= (a[c][i] > b[c][i] ? shape.above : a[c][i] < b[c][i] ? shape.below : 0) << 2 * i;
-        });
-        tile_sum += column_sum;
-        if (signs) signs[cell.row_start(1) + cell.column(c)] = bits;
-        if (elements) Loss::store(elements + int64_t(cell.row) * length, cell.column(c), cell.end, length, distance);
+        sum.add(span_sum);
       });
-      sum.add(tile_sum);
     }
     if (!parts) return;
     const float loss = sycl::reduce_over_group(item.get_group(), sum.total, sycl::plus<float>());
@@ -94,24 +107,24 @@ template <class T, class Grad, int Width, bool Adjacent> struct TvdBackward {
 
   static void run(Item item, const Grad* grad, const float* divisor, const typename Out::Signs* signs, T* out,
                   float half, int32_t length, Strides grad_strides, Tiles<kColumns> tiles) {
-    const Cell cell = tiles.cell(item);
-    if (cell.row >= tiles.rows) return;
-    uint32_t bits[kColumns];
-    cell.each<kColumns>([&](int c) { bits[c] = signs[cell.row_start(1) + cell.column(c)]; });
-    const auto write = [&](int c, auto magnitude) {
-      Out::store(out + int64_t(cell.row) * length, cell.column(c), cell.end, length, [&](int i) {
-        return bits[c] & kAbove << 2 * i ? magnitude(i) : bits[c] & kBelow << 2 * i ? -magnitude(i) : 0.0f;
+    const auto line = tiles.line(item);
+    if (line.row >= tiles.rows) return;
+    const float uniform = divisor ? float(*grad) / *divisor * half : 0;
+    line.walk([&](const Cell& cell) {
+      uint32_t bits[kColumns];
+      cell.each<kColumns>([&](int c) { bits[c] = signs[cell.row_start(1) + cell.column(c)]; });
+      Column<Grad, Width, Adjacent> g[kColumns] = {};
+      if (!divisor) {
+        const Grad* const row = grad + grad_strides.offset(cell.row);
+        cell.each<kColumns>([&](int c) { g[c] = g[c].load(row, cell.column(c), cell.end, length); });
+      }
+      cell.each<kColumns>([&](int c) {
+        Out::store(out + int64_t(cell.row) * length, cell.column(c), cell.end, length, [&](int i) {
+          const float magnitude = sycl::fma(g[c][i], half, uniform);  // one of the two terms is zero
+          return bits[c] & kAbove << 2 * i ? magnitude : bits[c] & kBelow << 2 * i ? -magnitude : 0.0f;
+        });
       });
-    };
-    if (divisor) {
-      const float magnitude = float(*grad) / *divisor * half;
-      cell.each<kColumns>([&](int c) { write(c, [&](int) { return magnitude; }); });
-    } else {
-      Column<Grad, Width, Adjacent> g[kColumns];
-      grad += grad_strides.offset(cell.row);
-      cell.each<kColumns>([&](int c) { g[c] = g[c].load(grad, cell.column(c), cell.end, length); });
-      cell.each<kColumns>([&](int c) { write(c, [&](int i) { return g[c][i] * half; }); });
-    }
+    });
   }
 };
 
@@ -131,8 +144,8 @@ void with_columns(Queue& queue, int32_t length, std::initializer_list<const Tens
 }
 
 // `signs` is uint8 [rows, ceil(V / 4)]. It, `labels` and `divisor` may be None.
-void tvd(Queue& queue, const Tensor& first, const Tensor& second, const Tensor& labels, const Tensor& loss,
-         const Tensor& signs, const Tensor& divisor, std::string_view reduction, int64_t ignore_index) {
+void tvd(Queue& queue, const Tensor& first, const Tensor& second, const Tensor& labels, const Output& loss,
+         const Output& signs, const Output& divisor, std::string_view reduction, int64_t ignore_index) {
   const bool exchanged = first.dtype > second.dtype, is_reduced = reduction != "none";
   const Tensor &p = exchanged ? second : first, &q = exchanged ? first : second;
   TvdShape shape{};
@@ -148,11 +161,11 @@ void tvd(Queue& queue, const Tensor& first, const Tensor& second, const Tensor& 
     using Loss = Promoted<P, Q>;
     with_columns<P, Q>(queue, shape.length, {&p, &q}, [&](auto width, auto adjacent, int32_t columns) {
       using Kernel = Tvd<P, Q, VALUE_OF(width), VALUE_OF(adjacent)>;
-      shape.tiles = Tiles<kColumns>::of(queue, p.rows(), columns, Work::Looping);
-      // Eight waves of groups: the last, partial one costs little, and one group can still finish the sum quickly.
+      shape.tiles = Tiles<kColumns>::of(queue, p.rows(), columns);
+      // Many waves of groups: the last, partial one costs little, and one group can still finish the sum quickly.
       Grid grid = shape.tiles.grid();
       const int32_t most =
-          std::max<int32_t>(1, 8 * queue.device.resident_items / std::max(1u, grid.height * grid.lanes));
+          std::max<int32_t>(1, 32 * queue.device.resident_items / std::max(1u, grid.height * grid.lanes));
       shape.tiles_per_group = std::max(1, ceil_div(shape.tiles.count, most));
       grid.groups = ceil_div(shape.tiles.count, shape.tiles_per_group);
       LossPart* const parts = is_reduced ? queue.scratch<LossPart>(grid.groups) : nullptr;
@@ -165,20 +178,21 @@ void tvd(Queue& queue, const Tensor& first, const Tensor& second, const Tensor& 
 XPU_OPS_EXPORT(tvd);
 
 // Writes the gradient of p, or of q. Without a `divisor`, `grad` has an element for each of `out`.
-void tvd_backward(Queue& queue, const Tensor& grad, const Tensor& signs, const Tensor& divisor, const Tensor& out,
+void tvd_backward(Queue& queue, const Tensor& grad, const Tensor& signs, const Tensor& divisor, const Output& out,
                   bool is_for_q) {
   const int32_t length = checked_count(out.size(-1), "elements in a row");
   with_float(out.dtype, [&](auto type) {
     using T = TYPE_OF(type);
     with_same_or_fp32<T>(grad.dtype, [&](auto grad_type) {
       using Grad = TYPE_OF(grad_type);
-      with_columns<T>(queue, length, {divisor ? &out : &grad}, [&](auto width, auto adjacent, int32_t columns) {
-        using Kernel = TvdBackward<T, Grad, VALUE_OF(width), VALUE_OF(adjacent)>;
-        const auto tiles = Tiles<kColumns>::of(queue, out.rows(), columns);
-        launch<Kernel>(queue, tiles.grid(), grad.as<const Grad>(), divisor.as<const float>(),
-                       signs.as<const typename Kernel::Out::Signs>(), out.as<T>(), is_for_q ? -0.5f : 0.5f, length,
-                       Strides::of_rows(grad), tiles);
-      });
+      with_columns<T>(queue, length, {divisor ? static_cast<const Tensor*>(&out) : &grad},
+                      [&](auto width, auto adjacent, int32_t columns) {
+                        using Kernel = TvdBackward<T, Grad, VALUE_OF(width), VALUE_OF(adjacent)>;
+                        const auto tiles = Tiles<kColumns>::of(queue, out.rows(), columns);
+                        launch<Kernel>(queue, tiles.grid(), grad.as<const Grad>(), divisor.as<const float>(),
+                                       signs.as<const typename Kernel::Out::Signs>(), out.as<T>(),
+                                       is_for_q ? -0.5f : 0.5f, length, Strides::of_rows(grad), tiles);
+                      });
     });
   });
 }

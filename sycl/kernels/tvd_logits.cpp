@@ -6,14 +6,12 @@
 // row, with which the backward of a reduced loss walks it once.
 #include <cfloat>
 
+#include "../common/decay.hpp"
 #include "../common/loss.hpp"
 
-constexpr int kColumns = 4;
-
+// A row's probabilities are exp(logit - max) * scale.
 struct Softmax {
   float max, scale;
-
-  float operator()(float logit) const { return sycl::exp(logit - max) * scale; }
 };
 
 struct RowStats {
@@ -21,11 +19,13 @@ struct RowStats {
   float signed_p, signed_q;  // sum(sign(P - Q) P) and sum(sign(P - Q) Q)
 };
 
+// Selects and does not multiply, so that a NaN that is not wanted leaves no trace.
 inline float with_sign_of(float difference, float value) {
   return difference > 0 ? value : difference < 0 ? -value : 0;
 }
 
-struct LogitsShape {
+template <class P, class Q> struct LogitsShape {
+  static constexpr int kColumns = sizeof(P) == sizeof(Q) ? 4 : 2;  // 8 floats to a pack would spill with 4
   Teams<kColumns> teams;
   Strides p, q, grad;
   Labels labels;
@@ -33,42 +33,43 @@ struct LogitsShape {
 
 // One row of both tensors.
 template <class P, class Q, int Width> struct Logits {
+  using Shape = LogitsShape<P, Q>;
+  static constexpr int kColumns = Shape::kColumns;
   const P* p;
   const Q* q;
   int32_t row;
   bool is_kept;
 
-  Logits(Item item, const P* p_rows, const Q* q_rows, const void* labels, const LogitsShape& shape) {
+  Logits(Item item, const P* p_rows, const Q* q_rows, const void* labels, const Shape& shape) {
     row = shape.teams.team(item);
     is_kept = row < shape.teams.count && shape.labels.keep(labels, row);
     p = p_rows + shape.p.offset(row);
     q = q_rows + shape.q.offset(row);
   }
 
-  // Calls `body(cell, p's packs, q's packs)` for each span, unless the row is ignored.
-  template <class Body> void walk(Item item, const LogitsShape& shape, Body body) const {
+  // Calls `body(cell, p's packs, q's packs)` for each span, unless the row is ignored. Past the row's end the logits
+  // are -inf, which adds nothing to any sum.
+  template <class Body> void walk(Item item, const Shape& shape, Body body) const {
     if (!is_kept) return;
     shape.teams.walk(item, row, [&](const Cell& cell) {
       Pack<P, Width> a[kColumns];
       Pack<Q, Width> b[kColumns];
+      const auto none = [](int) { return -std::numeric_limits<float>::infinity(); };
+      unrolled<kColumns>([&](int c) { a[c] = a[c].of(none), b[c] = b[c].of(none); });
       load_cell(a, p, cell);
       load_cell(b, q, cell);
       body(cell, a, b);
     });
   }
 
-  // Calls `body(offset in the row, P, Q)` for each of the work-item's packs.
-  template <class Body> void walk(Item item, const LogitsShape& shape, const RowStats& stats, Body body) const {
-    walk(item, shape, [&](const Cell& cell, const auto& a, const auto& b) {
-      cell.each<kColumns>([&](int c) {
-        body(cell.column(c) * Width, make_pack<float, Width>([&](int i) { return stats.p(a[c][i]); }),
-             make_pack<float, Width>([&](int i) { return stats.q(b[c][i]); }));
-      });
-    });
+  static float exp(float x) { return decay<Promoted<P, Q>, Width>(x); }
+
+  template <class T> static Pack<float, Width> softmax(const Pack<T, Width>& logits, const Softmax& row) {
+    return Pack<float, Width>::of([&](int i) { return exp(logits[i] - row.max) * row.scale; });
   }
 
   // The row in a contiguous tensor, or null. An ignored row is zeroed here, as no walk visits it.
-  template <class T> T* output(Item item, const LogitsShape& shape, T* rows) const {
+  template <class T> T* output(Item item, const Shape& shape, T* rows) const {
     if (!rows || row >= shape.teams.count) return nullptr;
     T* const start = rows + int64_t(row) * shape.teams.columns * Width;
     if (!is_kept) {
@@ -82,85 +83,107 @@ template <class P, class Q, int Width> struct Logits {
 
 template <class P, class Q, int Width> struct TvdLogits {
   using Loss = Promoted<P, Q>;
+  using Row = Logits<P, Q, Width>;
+  static constexpr int kColumns = Row::kColumns;
 
   // Adds a span to a sum of exp(logit - max), as the maximum grows.
-  template <class T>
-  static void absorb(float& max, float& sum, const Pack<T, Width> (&logits)[kColumns], const Cell& cell) {
+  template <class T> static void absorb(float& max, float& sum, const Pack<T, Width> (&logits)[kColumns]) {
     float next = max, added = 0;
-    cell.each<kColumns>([&](int c) { unrolled<Width>([&](int i) { next = sycl::fmax(next, logits[c][i]); }); });
-    cell.each<kColumns>([&](int c) { unrolled<Width>([&](int i) { added += sycl::exp(logits[c][i] - next); }); });
-    sum = sycl::fma(sum, sycl::exp(max - next), added);
+    unrolled<kColumns>([&](int c) { unrolled<Width>([&](int i) { next = sycl::fmax(next, logits[c][i]); }); });
+    unrolled<kColumns>([&](int c) { unrolled<Width>([&](int i) { added += Row::exp(logits[c][i] - next); }); });
+    sum = sycl::fma(sum, Row::exp(max - next), added);
     max = next;
   }
 
   static void run(Item item, const P* p, const Q* q, const void* labels, Loss* elements, LossPart* parts,
-                  RowStats* kept_stats, LogitsShape shape) {
+                  RowStats* kept_stats, LogitsShape<P, Q> shape) {
     const Logits<P, Q, Width> logits(item, p, q, labels, shape);
     float own[2] = {-FLT_MAX, -FLT_MAX}, sums[2] = {};  // finite, so that a logit of -inf gives 0 and not NaN
-    logits.walk(item, shape, [&](const Cell& cell, const auto& a, const auto& b) {
-      absorb(own[0], sums[0], a, cell);
-      absorb(own[1], sums[1], b, cell);
+    logits.walk(item, shape, [&](const Cell&, const auto& a, const auto& b) {
+      absorb(own[0], sums[0], a);
+      absorb(own[1], sums[1], b);
     });
     float max[2] = {own[0], own[1]};
     reduce_team(item, max, [](float a, float b) { return sycl::fmax(a, b); });
-    unrolled<2>([&](int side) { sums[side] *= sycl::exp(own[side] - max[side]); });
+    unrolled<2>([&](int side) { sums[side] *= Row::exp(own[side] - max[side]); });
     sum_team(item, sums);
     RowStats stats{{max[0], 1 / sums[0]}, {max[1], 1 / sums[1]}, 0, 0};
 
     elements = logits.output(item, shape, elements);
-    LongSum distance, signed_p;
-    logits.walk(item, shape, stats, [&](int32_t at, const auto& a, const auto& b) {
-      float pack_distance = 0, pack_signed = 0;
-      unrolled<Width>([&](int i) {
-        pack_distance += sycl::fabs(a[i] - b[i]);
-        pack_signed += with_sign_of(a[i] - b[i], a[i]);
+    LongSum running[3];
+    logits.walk(item, shape, [&](const Cell& cell, const auto& p_logits, const auto& q_logits) {
+      Pack<Loss, Width> halves[kColumns];
+      float span[3] = {};
+      unrolled<kColumns>([&](int c) {
+        const auto a = Row::softmax(p_logits[c], stats.p), b = Row::softmax(q_logits[c], stats.q);
+        if (elements) halves[c] = halves[c].of([&](int i) { return 0.5f * sycl::fabs(a[i] - b[i]); });
+        unrolled<Width>([&](int i) {
+          const float sign = with_sign_of(a[i] - b[i], 1);
+          span[0] += sycl::fabs(a[i] - b[i]);
+          span[1] = sycl::fma(sign, a[i], span[1]);
+          span[2] = sycl::fma(sign, b[i], span[2]);
+        });
       });
-      distance.add(pack_distance);
-      signed_p.add(pack_signed);
-      if (elements) make_pack<Loss, Width>([&](int i) { return 0.5f * sycl::fabs(a[i] - b[i]); }).store(elements + at);
+      unrolled<3>([&](int i) { running[i].add(span[i]); });
+      if (elements) store_cell(elements, cell, halves);
     });
-    float totals[2] = {distance.total, signed_p.total};
+    float totals[3] = {running[0].total, running[1].total, running[2].total};
     sum_team(item, totals);
     if (item.get_local_id(1) != 0 || logits.row >= shape.teams.count) return;
     stats.signed_p = totals[1];
-    stats.signed_q = totals[1] - totals[0];  // sign(P - Q) (P - Q) is the distance
+    stats.signed_q = totals[2];
     if (kept_stats) kept_stats[logits.row] = stats;
     if (parts) parts[logits.row] = {0.5f * totals[0], float(logits.is_kept)};
   }
 };
 
-// With a `divisor`, `grad` is one number. Either output may be null.
-template <class P, class Q, int Width> struct TvdLogitsBackward {
+// For a reduced loss `grad` is one number. Either output may be null.
+template <class P, class Q, int Width, bool IsReduced> struct TvdLogitsBackward {
   using Grad = Promoted<P, Q>;
+  using Row = Logits<P, Q, Width>;
+  static constexpr int kColumns = Row::kColumns;
 
   static void run(Item item, const Grad* grad, const float* divisor, const P* p, const Q* q, const void* labels,
-                  const RowStats* kept_stats, P* p_grad, Q* q_grad, LogitsShape shape) {
-    const Logits<P, Q, Width> logits(item, p, q, labels, shape);
+                  const RowStats* kept_stats, P* p_grad, Q* q_grad, LogitsShape<P, Q> shape) {
+    const Row logits(item, p, q, labels, shape);
     const RowStats stats = logits.is_kept ? kept_stats[logits.row] : RowStats{};
-    const float uniform = divisor ? float(*grad) / *divisor * 0.5f : 0;
-    const auto slopes = [&](int32_t at, const auto& a, const auto& b) {
-      if (divisor) return make_pack<float, Width>([&](int i) { return with_sign_of(a[i] - b[i], uniform); });
-      const auto g = Pack<Grad, Width>::load(grad + shape.grad.offset(logits.row) + at);
-      return make_pack<float, Width>([&](int i) { return with_sign_of(a[i] - b[i], 0.5f * g[i]); });
+    const float uniform = IsReduced ? float(*grad) / *divisor * 0.5f : 0;
+    if (!IsReduced) grad += shape.grad.offset(logits.row);
+    // Calls `body(c, P, Q, s)` for each of the work-item's columns in a span.
+    const auto each = [&](const Cell& cell, const auto& p_logits, const auto& q_logits, auto body) {
+      cell.each<kColumns>([&](int c) {
+        const auto a = Row::softmax(p_logits[c], stats.p), b = Row::softmax(q_logits[c], stats.q);
+        const auto g = IsReduced ? Pack<Grad, Width>{} : Pack<Grad, Width>::load(grad + cell.column(c) * Width);
+        body(c, a, b, [&](int i) { return with_sign_of(a[i] - b[i], IsReduced ? uniform : 0.5f * g[i]); });
+      });
     };
 
     float means[2] = {uniform * stats.signed_p, uniform * stats.signed_q};
-    if (!divisor) {
-      LongSum sums[2];
-      logits.walk(item, shape, stats, [&](int32_t at, const auto& a, const auto& b) {
-        const auto s = slopes(at, a, b);
-        unrolled<Width>([&](int i) { sums[0].add(s[i] * a[i]), sums[1].add(s[i] * b[i]); });
+    if constexpr (!IsReduced) {
+      LongSum running[2];
+      logits.walk(item, shape, [&](const Cell& cell, const auto& p_logits, const auto& q_logits) {
+        float span[2] = {};
+        each(cell, p_logits, q_logits, [&](int, const auto& a, const auto& b, auto s) {
+          unrolled<Width>(
+              [&](int i) { span[0] = sycl::fma(s(i), a[i], span[0]), span[1] = sycl::fma(s(i), b[i], span[1]); });
+        });
+        unrolled<2>([&](int i) { running[i].add(span[i]); });
       });
-      means[0] = sums[0].total, means[1] = sums[1].total;
+      unrolled<2>([&](int i) { means[i] = running[i].total; });
       sum_team(item, means);
     }
 
     p_grad = logits.output(item, shape, p_grad);
     q_grad = logits.output(item, shape, q_grad);
-    logits.walk(item, shape, stats, [&](int32_t at, const auto& a, const auto& b) {
-      const auto s = slopes(at, a, b);
-      if (p_grad) make_pack<P, Width>([&](int i) { return a[i] * (s[i] - means[0]); }).store(p_grad + at);
-      if (q_grad) make_pack<Q, Width>([&](int i) { return b[i] * (means[1] - s[i]); }).store(q_grad + at);
+    logits.walk(item, shape, [&](const Cell& cell, const auto& p_logits, const auto& q_logits) {
+      Pack<P, Width> dp[kColumns];
+      Pack<Q, Width> dq[kColumns];
+      each(cell, p_logits, q_logits, [&](int c, const auto& a, const auto& b, auto s) {
+        dp[c] = dp[c].of([&](int i) { return a[i] * (s(i) - means[0]); });
+        dq[c] = dq[c].of([&](int i) { return b[i] * (means[1] - s(i)); });
+      });
+      if (p_grad) store_cell(p_grad, cell, dp);
+      if (q_grad) store_cell(q_grad, cell, dq);
     });
   }
 };
@@ -171,8 +194,8 @@ void with_logits(Queue& queue, const Tensor& p, const Tensor& q, const Tensor& g
   const int32_t length = checked_count(p.size(-1), "elements in a row");
   with_ordered_floats(p, q, [&](auto p_type, auto q_type) {
     with_width<TYPE_OF(p_type), TYPE_OF(q_type)>(queue, length, {&p, &q, &grad}, [&](auto width) {
-      LogitsShape shape{};
-      shape.teams = Teams<kColumns>::of(queue, p.rows(), length / width);
+      LogitsShape<TYPE_OF(p_type), TYPE_OF(q_type)> shape{};
+      shape.teams = shape.teams.of(queue, p.rows(), length / width);
       shape.p = Strides::of_rows(p);
       shape.q = Strides::of_rows(q);
       shape.grad = Strides::of_rows(grad);
@@ -183,12 +206,12 @@ void with_logits(Queue& queue, const Tensor& p, const Tensor& q, const Tensor& g
 }
 
 // `stats` is fp32 [rows, 6]. It, `labels` and `divisor` may be None.
-void tvd_logits(Queue& queue, const Tensor& p, const Tensor& q, const Tensor& labels, const Tensor& loss,
-                const Tensor& stats, const Tensor& divisor, std::string_view reduction, int64_t ignore_index) {
+void tvd_logits(Queue& queue, const Tensor& p, const Tensor& q, const Tensor& labels, const Output& loss,
+                const Output& stats, const Output& divisor, std::string_view reduction, int64_t ignore_index) {
   if (p.dtype > q.dtype) return tvd_logits(queue, q, p, labels, loss, stats, divisor, reduction, ignore_index);
   const bool is_reduced = reduction != "none";
   with_logits(queue, p, q, Tensor{}, Labels::of(labels, ignore_index),
-              [&](auto p_type, auto q_type, auto width, const LogitsShape& shape) {
+              [&](auto p_type, auto q_type, auto width, const auto& shape) {
                 using P = TYPE_OF(p_type);
                 using Q = TYPE_OF(q_type);
                 using Loss = Promoted<P, Q>;
@@ -203,18 +226,21 @@ void tvd_logits(Queue& queue, const Tensor& p, const Tensor& q, const Tensor& la
 XPU_OPS_EXPORT(tvd_logits);
 
 void tvd_logits_backward(Queue& queue, const Tensor& grad, const Tensor& p, const Tensor& q, const Tensor& labels,
-                         const Tensor& stats, const Tensor& divisor, const Tensor& p_grad, const Tensor& q_grad,
+                         const Tensor& stats, const Tensor& divisor, const Output& p_grad, const Output& q_grad,
                          int64_t ignore_index) {
   if (p.dtype > q.dtype)
     return tvd_logits_backward(queue, grad, q, p, labels, stats, divisor, q_grad, p_grad, ignore_index);
   with_logits(queue, p, q, divisor ? Tensor{} : grad, Labels::of(labels, ignore_index),
-              [&](auto p_type, auto q_type, auto width, const LogitsShape& shape) {
+              [&](auto p_type, auto q_type, auto width, const auto& shape) {
                 using P = TYPE_OF(p_type);
                 using Q = TYPE_OF(q_type);
-                launch<TvdLogitsBackward<P, Q, VALUE_OF(width)>>(
-                    queue, shape.teams.grid(), grad.as<const Promoted<P, Q>>(), divisor.as<const float>(),
-                    p.as<const P>(), q.as<const Q>(), labels.as<const void>(), stats.as<const RowStats>(),
-                    p_grad.as<P>(), q_grad.as<Q>(), shape);
+                const auto start = [&](auto is_reduced) {
+                  launch<TvdLogitsBackward<P, Q, VALUE_OF(width), VALUE_OF(is_reduced)>>(
+                      queue, shape.teams.grid(), grad.as<const Promoted<P, Q>>(), divisor.as<const float>(),
+                      p.as<const P>(), q.as<const Q>(), labels.as<const void>(), stats.as<const RowStats>(),
+                      p_grad.as<P>(), q_grad.as<Q>(), shape);
+                };
+                divisor ? start(std::true_type{}) : start(std::false_type{});
               });
 }
 XPU_OPS_EXPORT(tvd_logits_backward);

@@ -11,10 +11,16 @@
 namespace {
 
 // Values from the driver API's cuda.h.
-enum Attribute { kMaxBlockThreads = 1, kProcessors = 16, kMaxProcessorThreads = 39, kCapabilityMajor = 75 };
+enum Attribute {
+  kMaxBlockThreads = 1,
+  kWarpSize = 10,
+  kProcessors = 16,
+  kCapabilityMajor = 75,
+  kProcessorRegisters = 82
+};
 enum JitOption { kMaxRegisters = 0, kErrorLog = 5, kErrorLogSize = 6 };
 constexpr unsigned kPortableAndMapped = 3;
-constexpr int kRelaxedCapture = 2, kRegistersPerBlock = 65536, kMaxArguments = 16;
+constexpr int kRelaxedCapture = 2, kRegistersPerItem = 128, kMaxArguments = 16;
 
 // A function of the driver, found by name. A call throws unless it succeeds.
 class Driver {
@@ -102,7 +108,7 @@ class CudaLauncher final : public Launcher {
     const std::string image = read_image(images_, name, ".ptx");
     char log[4096] = "";
     JitOption options[] = {kMaxRegisters, kErrorLog, kErrorLogSize};
-    uintptr_t values[] = {kRegistersPerBlock / kMaxGroup, reinterpret_cast<uintptr_t>(log), sizeof log};
+    uintptr_t values[] = {kRegistersPerItem, reinterpret_cast<uintptr_t>(log), sizeof log};
     void *module, *kernel;
     try {
       Driver("cuModuleLoadDataEx")(&module, image.c_str(), 3u, options, values);
@@ -144,7 +150,8 @@ XPU_OPS_API const char* xpu_ops_open(Device* out, int index, const char* images)
     *out->fault = {};
     out->launcher = new CudaLauncher(context, images);
     out->max_group = attribute(kMaxBlockThreads);
-    out->resident_items = attribute(kProcessors) * attribute(kMaxProcessorThreads);
+    out->resident_items = attribute(kProcessors) * (attribute(kProcessorRegisters) / kRegistersPerItem);
+    out->sub_group = attribute(kWarpSize);
     out->is_gpu = out->has_fp64 = true;
     Driver("cuDriverGetVersion")(&version);
     std::snprintf(out->driver, sizeof out->driver, "CUDA %d.%d", version / 1000, version % 1000 / 10);

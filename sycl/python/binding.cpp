@@ -2,6 +2,7 @@
 // It reads tensors through their Python attributes and the limited API, so one build serves every torch and Python.
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <iterator>
@@ -47,7 +48,7 @@ class Call final : public Queue {
         first_(first),
         place_(own(PyObject_GetAttr(first, names.device))) {}
 
-  Value convert(PyObject* object) {
+  Value convert(PyObject* object, bool is_output) {
     if (object == Py_None) return Tensor{};
     if (PyLong_Check(object)) {
       const int64_t value = PyLong_AsLongLong(object);
@@ -56,7 +57,7 @@ class Call final : public Queue {
     }
     if (PyUnicode_Check(object)) return std::string_view(PyUnicode_AsUTF8AndSize(object, nullptr));
     if (PyFloat_Check(object)) return PyFloat_AsDouble(object);
-    if (object != first_) check_device(object);
+    if (object != first_ && !is_output) check_device(object);
     return describe(object);
   }
 
@@ -77,6 +78,15 @@ class Call final : public Queue {
     PyEval_RestoreThread(thread_);
     if (error) std::rethrow_exception(error);
     if (device.blocks) raise_if_reported(*fault, /*is_late=*/false);
+  }
+
+  // On the CPU device, faulting fresh memory in 4 KB at a time takes longer than the kernel does. So, as NumPy does,
+  // ask for huge pages.
+  void prepare(void* memory, int64_t bytes) const override {
+    constexpr uintptr_t kHugePage = 2 << 20;
+    if (!device.blocks || bytes < int64_t(2 * kHugePage)) return;
+    const uintptr_t start = reinterpret_cast<uintptr_t>(memory), first = (start + kHugePage - 1) & -kHugePage;
+    madvise(reinterpret_cast<void*>(first), ((start + bytes) & -kHugePage) - first, MADV_HUGEPAGE);
   }
 
  private:
@@ -157,7 +167,7 @@ PyObject* call_entry(PyObject* number, PyObject* const* arguments, Py_ssize_t co
     if (count != entry.arity + 2 || entry.arity > kMaxArity) throw std::logic_error("wrong number of arguments");
     Call call(*static_cast<Device*>(PyLong_AsVoidPtr(arguments[0])), PyLong_AsVoidPtr(arguments[1]), arguments[2]);
     Value values[kMaxArity];
-    for (int i = 0; i < entry.arity; ++i) values[i] = call.convert(arguments[i + 2]);
+    for (int i = 0; i < entry.arity; ++i) values[i] = call.convert(arguments[i + 2], entry.outputs >> i & 1);
     call.run(entry, values);
   });
 }

@@ -38,7 +38,7 @@ def rope(
     """
     batch, seq, dim = _check_heads("rope", q, k, order)
     check_choice("rope", "layout", layout, LAYOUTS)
-    cos, sin = _checked_tables("rope", cos, sin, q.dtype, batch, seq, dim // 2)
+    cos, sin = _checked_tables("rope", cos, sin, q.dtype, batch, seq, dim, 2)
     offsets = None
     if isinstance(offset, Tensor):
         offsets, offset = offset, 0
@@ -77,15 +77,9 @@ def rotate(
     have a column for each feature, not each pair. `clockwise` negates sin. `dtype` may widen the result to fp32.
     """
     batch, seq, dim = _check_heads(op, q, k, order)
-    if dtype is not None and dtype != q.dtype:
-        table_dtype = torch.float32
-    else:
-        table_dtype, dtype = q.dtype, None
     if cos.dim() == 2:
         cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
-    cos, sin = _checked_tables(op, cos, sin, table_dtype, batch, seq, dim if full_width else dim // 2)
-    if full_width and cos.shape[-1] % 2:
-        raise shape_error(op, "cos", "[batch, seq, R] with R even", cos)
+    cos, sin = _checked_tables(op, cos, sin, dtype or q.dtype, batch, seq, dim, 1 if full_width else 2)
     return _rope(q, k, cos, sin, None, None, 0, order, layout, full_width, clockwise, False, 1.0, dtype)
 
 
@@ -94,9 +88,8 @@ def apply_rotary_pos_emb(
 ) -> tuple[Tensor, Tensor]:
     """Stands in for transformers' Llama function: `x * cos + rotate_half(x) * sin`, in torch's promoted dtype."""
     op = "apply_rotary_pos_emb"
-    check_tensor(op, "q", q)
-    check_tensor(op, "cos", cos)
-    check_tensor(op, "sin", sin)
+    if not (isinstance(q, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)):
+        raise TypeError(f"{op}: expected q, cos and sin to be tensors, got {[type(x).__name__ for x in (q, cos, sin)]}")
     # The tables' axes that follow the inserted one tell where the heads are.
     after_heads = cos.dim() - unsqueeze_dim if unsqueeze_dim >= 0 else -1 - unsqueeze_dim
     if after_heads == 1:
@@ -159,22 +152,23 @@ def _check_heads(op: str, q: Tensor, k: Tensor | None, order: str) -> tuple[int,
 
 
 def _checked_tables(
-    op: str, cos: Tensor, sin: Tensor, dtype: torch.dtype, batch: int, seq: int, widest: int
+    op: str, cos: Tensor, sin: Tensor, dtype: torch.dtype, batch: int, seq: int, dim: int, features_per_column: int
 ) -> tuple[Tensor, Tensor]:
     """Returns the tables as the kernel takes them: both in `dtype`, or both in fp32."""
-    check_tensor(op, "cos", cos)
-    check_tensor(op, "sin", sin)
+    is_ready = isinstance(cos, Tensor) and isinstance(sin, Tensor) and cos.dtype == sin.dtype in (dtype, torch.float32)
+    if not is_ready:
+        check_tensor(op, "cos", cos)
+        check_tensor(op, "sin", sin)
     shape = cos.shape
     is_per_token = len(shape) == 3 and (shape[0] == 1 or shape[0] == batch) and (shape[1] == 1 or shape[1] == seq)
-    if not (is_per_token or len(shape) == 2) or shape[-1] > widest:
-        raise shape_error(op, "cos", f"[rows, n] or [{batch}, {seq}, n], with n at most {widest}", cos)
+    if not (is_per_token or len(shape) == 2) or (rotary := shape[-1] * features_per_column) > dim or rotary % 2:
+        width = "R" if features_per_column == 1 else "R/2"
+        raise shape_error(op, "cos", f"[rows, {width}] or [{batch}, {seq}, {width}], R even and at most {dim}", cos)
     if sin.shape != shape:
         raise shape_error(op, "sin", str(list(shape)), sin)
-    if needs_grad(cos, sin):
+    if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
         raise ValueError(f"{op}: expected tables that need no gradient, got one that requires grad; detach it")
-    if cos.dtype != sin.dtype or cos.dtype not in (dtype, torch.float32):
-        return cos.float(), sin.float()
-    return cos, sin
+    return (cos, sin) if is_ready else (cos.float(), sin.float())
 
 
 def _check_indices(op: str, name: str, indices: Tensor, full: tuple[int, ...]) -> None:
@@ -214,8 +208,8 @@ def _rope_in_place(q: Tensor, k: Tensor | None, arguments: tuple[Any, ...]) -> t
 
 def _empty_like(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """As eager PyTorch does, keeps the axes' order in memory: attention reads transposed heads best."""
-    y = torch.empty_like(x, dtype=dtype)
-    return y if y.stride(-1) == 1 else y.new_empty(y.shape)
+    y = torch.empty_like(x) if dtype is None else torch.empty_like(x, dtype=dtype)
+    return y if y.stride()[-1] == 1 else y.new_empty(y.shape)
 
 
 def _forward(launch: Launch, q: Tensor, k: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor | None]:

@@ -21,6 +21,7 @@ class Device(ctypes.Structure):
         ("fault", ctypes.c_void_p),
         ("max_group", ctypes.c_uint32),
         ("resident_items", ctypes.c_uint32),
+        ("sub_group", ctypes.c_uint32),
         ("is_gpu", ctypes.c_bool),
         ("has_fp64", ctypes.c_bool),
         ("blocks", ctypes.c_bool),
@@ -93,8 +94,9 @@ def _call(function: Any, *arguments: object) -> None:
         raise RuntimeError(error.decode(errors="replace"))
 
 
-def _open_sycl(queue: Callable[[], int]) -> Device:
+def _open_sycl(queue: Callable[[], int], sub_group: int = 0) -> Device:
     runtime, device = sycl.load(), Device(queue)
+    device.sub_group = sub_group
     options = runtime.level_zero_options.encode()
     _call(runtime.launcher.xpu_ops_open, ctypes.byref(device), ctypes.c_void_p(queue()), bytes(IMAGES), options)
     return device
