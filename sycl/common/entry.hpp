@@ -33,7 +33,6 @@ using Value = std::variant<Tensor, int64_t, double, std::string_view>;
 struct Entry {
   const char* name;
   int arity;
-  uint32_t outputs;  // a bit for each parameter that is one
   void (*call)(Queue&, const Value*);
 };
 
@@ -46,9 +45,7 @@ template <auto Function> struct Export;
 
 template <class... Parameters, void (*Function)(Queue&, Parameters...)> struct Export<Function> {
   explicit Export(const char* name) {
-    uint32_t outputs = 0, place = 0;
-    ((outputs |= std::is_same_v<Parameters, const Output&> << place++), ...);
-    entries().push_back({name, sizeof...(Parameters), outputs, [](Queue& queue, const Value* values) {
+    entries().push_back({name, sizeof...(Parameters), [](Queue& queue, const Value* values) {
                            call(queue, values, std::index_sequence_for<Parameters...>{});
                          }});
   }

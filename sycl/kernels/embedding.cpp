@@ -7,7 +7,6 @@
 #include "../common/indices.hpp"
 #include "../common/sort.hpp"
 
-constexpr int kColumns = 4, kSumColumns = 2;
 constexpr int kFanBits = 4, kFan = 1 << kFanBits;
 
 // The rows [start, start + rows) of a table whose valid ids are [0, limit). A negative limit allows any id.
@@ -32,6 +31,8 @@ struct Shard {
 };
 
 template <class T, int Width> struct Embedding {
+  static constexpr int kColumns = 8;  // the load of the id delays the others, so many are needed in flight
+
   static void run(Item item, const void* ids, const T* weight, T* y, Fault* fault, int64_t weight_stride, Real<T> scale,
                   Shard shard, Tiles<kColumns> tiles) {
     const auto line = tiles.line(item);
@@ -79,27 +80,15 @@ struct FindStarts {
   }
 };
 
-// Most rows of a gradient are zero. A kernel of their own needs few registers, and so keeps more stores in flight.
-template <class T, int Width> struct ZeroRows {
-  static void run(Item item, const int32_t* starts, T* weight_grad, Tiles<kColumns> tiles) {
-    const auto line = tiles.line(item);
-    if (line.row >= tiles.rows || starts[line.row] != starts[line.row + 1]) return;
-    line.walk([&](const Cell& cell) {
-      store_cell<kColumns, Width>(weight_grad + cell.row_start(Width), cell, [](int, int) { return 0.0f; });
-    });
-  }
-};
-
 struct SumShape {
-  Tiles<kSumColumns> tiles;
   Strides grad;
   int32_t tokens, rows;
 };
 
 // A work-item's columns of a sum of gradient rows. The blocks of 2^bits tokens form a level; level 0 is the gradient
 // itself, and `blocks` holds the others one after another.
-template <class T, int Width> struct RowSum {
-  Pack<Real<T>, Width> total[kSumColumns] = {};
+template <class T, int Width, int Columns> struct RowSum {
+  Pack<Real<T>, Width> total[Columns] = {};
 
   static int32_t first_block(int32_t tokens, int bits) {
     int32_t first = 0;
@@ -118,52 +107,72 @@ template <class T, int Width> struct RowSum {
 
  private:
   template <int Count, class Term, class Row> void add(const Cell& cell, Row row) {
-    Pack<Term, Width> terms[Count][kSumColumns];
-    unrolled<Count>([&](int n) { load_cell(terms[n], row(n), cell); });
-    cell.each<kSumColumns>([&](int c) {
+    const Term* rows[Count];
+    unrolled<Count>([&](int n) { rows[n] = row(n); });
+    Pack<Term, Width> terms[Count][Columns];
+    cell.each<Columns>([&](int c) {
+      unrolled<Count>([&](int n) { terms[n][c] = terms[n][c].load(rows[n] + cell.column(c) * Width); });
+    });
+    cell.each<Columns>([&](int c) {
       unrolled<Count>([&](int n) { total[c] = total[c].of([&](int i) { return total[c][i] + terms[n][c][i]; }); });
     });
   }
 };
 
+// There are few blocks, so a work-item takes one column and loads several of its terms at once.
 template <class T, int Width> struct SumBlocks {
-  static void run(Item item, const T* grad, const uint64_t* keys, Real<T>* blocks, int32_t bits, SumShape shape) {
-    const auto line = shape.tiles.line(item);
-    if (line.row >= shape.tiles.rows) return;
+  static constexpr int kAtOnce = 4;
+
+  static void run(Item item, const T* grad, const uint64_t* keys, Real<T>* blocks, int32_t bits, SumShape shape,
+                  Tiles<1> tiles) {
+    const auto line = tiles.line(item);
+    if (line.row >= tiles.rows) return;
     const int32_t at = line.row << bits, row = row_of(keys[at]), lower = bits - kFanBits;
     if (row == shape.rows || row != row_of(keys[at + (1 << bits) - 1])) return;
     line.walk([&](const Cell& cell) {
-      RowSum<T, Width> sum;
-      constexpr int kAtOnce = 2;
+      RowSum<T, Width, 1> sum;
 #pragma nounroll
       for (int part = 0; part < kFan; part += kAtOnce)
         sum.template add<kAtOnce>(grad, blocks, keys, at + (part << lower), lower, cell, shape);
-      Real<T>* const block = blocks + int64_t(sum.first_block(shape.tokens, bits) + cell.row) * cell.end * Width;
-      store_cell(block, cell, sum.total);
+      store_cell(blocks + int64_t(sum.first_block(shape.tokens, bits) + cell.row) * cell.end * Width, cell, sum.total);
     });
   }
 };
 
-// A line for each sorted token, of which the first of each row does that row's work.
-template <class T, int Width> struct SumRows {
+// Line n zeroes the unused ones of the gradient's n-th kZeroed rows. If the n-th sorted token is the first of its row,
+// it also sums that row. The stores of the one job fill the waits for the loads of the other.
+template <class T, int Width> struct WriteRows {
+  static constexpr int kColumns = 2, kZeroed = 4;
+
   static void run(Item item, const T* grad, const uint64_t* keys, const int32_t* starts, const Real<T>* blocks,
-                  T* weight_grad, Real<T> scale, SumShape shape) {
-    const auto line = shape.tiles.line(item);
-    if (line.row >= shape.tiles.rows) return;
-    const auto row_at = [&](int32_t at) { return at >= 0 && at < shape.tokens ? row_of(keys[at]) : -1; };
-    const int32_t before = row_at(line.row - 1), row = row_of(keys[line.row]), after = row_at(line.row + 1);
+                  T* weight_grad, Real<T> scale, SumShape shape, Tiles<kColumns> tiles) {
+    const auto line = tiles.line(item);
+    if (line.row >= tiles.rows) return;
+    const auto write = [&](int64_t row, const Cell& cell, auto element) {
+      store_cell<kColumns, Width>(weight_grad + row * cell.end * Width, cell, element);
+    };
+    const auto row_at = [&](int32_t at) { return at >= 0 && at < shape.tokens ? row_of(keys[at]) : shape.rows; };
+    const int32_t before = row_at(line.row - 1), row = row_at(line.row), after = row_at(line.row + 1);
+
+    const int64_t first = int64_t(line.row) * kZeroed;
+    int32_t bounds[kZeroed + 1];
+    unrolled<kZeroed + 1>([&](int n) { bounds[n] = first + n <= shape.rows ? starts[first + n] : -1 - n; });
+    unrolled<kZeroed>([&](int n) {
+      if (bounds[n] == bounds[n + 1])
+        line.walk([&](const Cell& cell) { write(first + n, cell, [](int, int) { return 0.0f; }); });
+    });
+
     if (row == shape.rows || row == before) return;
     const int32_t end = row == after ? starts[row + 1] : line.row + 1;  // a lone token waits for one load less
     line.walk([&](const Cell& cell) {
-      RowSum<T, Width> sum;
+      RowSum<T, Width, kColumns> sum;
       for (int32_t at = line.row; at < end;) {
         // The largest block that begins here and fits.
         const int bits = sycl::min(sycl::ctz(at), 31 - sycl::clz(end - at)) / kFanBits * kFanBits;
         sum.template add<1>(grad, blocks, keys, at, bits, cell, shape);
         at += 1 << bits;
       }
-      store_cell<kSumColumns, Width>(weight_grad + int64_t(row) * cell.end * Width, cell,
-                                     [&](int c, int i) { return sum.total[c][i] * scale; });
+      write(row, cell, [&](int c, int i) { return sum.total[c][i] * scale; });
     });
   }
 };
@@ -184,10 +193,10 @@ void embedding(Queue& queue, const Tensor& weight, const Tensor& ids, const Outp
                double scale) {
   with_rows(queue, weight, [&](auto type, auto width, int32_t columns) {
     using T = TYPE_OF(type);
-    const auto tiles = Tiles<kColumns>::of(queue, checked_count(ids.elements(), "ids"), columns);
-    launch<Embedding<T, VALUE_OF(width)>>(queue, tiles.grid(), ids.as<const void>(), weight.as<const T>(), y.as<T>(),
-                                          queue.fault, weight.stride(-2), Real<T>(scale),
-                                          Shard::of(ids, weight, start, limit), tiles);
+    using Kernel = Embedding<T, VALUE_OF(width)>;
+    const auto tiles = Tiles<Kernel::kColumns>::of(queue, checked_count(ids.elements(), "ids"), columns);
+    launch<Kernel>(queue, tiles.grid(), ids.as<const void>(), weight.as<const T>(), y.as<T>(), queue.fault,
+                   weight.stride(-2), Real<T>(scale), Shard::of(ids, weight, start, limit), tiles);
   });
 }
 XPU_OPS_EXPORT(embedding);
@@ -211,17 +220,16 @@ void embedding_backward(Queue& queue, const Tensor& grad, const Tensor& ids, con
     const uint64_t* const keys = sort_keys(queue, unsorted, unsorted + tokens, tokens);
     launch<FindStarts>(queue, each_start.grid(), keys, starts, tokens, each_start);
 
-    SumShape shape{{}, Strides::of_rows(grad), tokens, shard.rows};
+    const SumShape shape{Strides::of_rows(grad), tokens, shard.rows};
     for (int32_t bits = kFanBits; int64_t(tokens) >> bits; bits += kFanBits) {
-      shape.tiles = Tiles<kSumColumns>::of(queue, tokens >> bits, columns);
-      launch<SumBlocks<T, kWidth>>(queue, shape.tiles.grid(), grad.as<const T>(), keys, blocks, bits, shape);
+      const auto tiles = Tiles<1>::of(queue, tokens >> bits, columns);
+      launch<SumBlocks<T, kWidth>>(queue, tiles.grid(), grad.as<const T>(), keys, blocks, bits, shape, tiles);
     }
-    shape.tiles = Tiles<kSumColumns>::of(queue, tokens, columns);
-    launch<SumRows<T, kWidth>>(queue, shape.tiles.grid(), grad.as<const T>(), keys, static_cast<const int32_t*>(starts),
-                               static_cast<const Real<T>*>(blocks), weight_grad.as<T>(), Real<T>(scale), shape);
-    const auto each_row = Tiles<kColumns>::of(queue, shard.rows, columns);
-    launch<ZeroRows<T, kWidth>>(queue, each_row.grid(), static_cast<const int32_t*>(starts), weight_grad.as<T>(),
-                                each_row);
+    using Write = WriteRows<T, kWidth>;
+    const auto tiles =
+        Tiles<Write::kColumns>::of(queue, std::max(tokens, ceil_div(shard.rows, Write::kZeroed)), columns);
+    launch<Write>(queue, tiles.grid(), grad.as<const T>(), keys, static_cast<const int32_t*>(starts),
+                  static_cast<const Real<T>*>(blocks), weight_grad.as<T>(), Real<T>(scale), shape, tiles);
   });
 }
 XPU_OPS_EXPORT(embedding_backward);

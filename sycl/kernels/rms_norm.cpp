@@ -91,8 +91,7 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNormBa
 
   // Adds to the sums of x^2 and of g w x. The branch for each column keeps the compiler from holding on to the
   // unpacked elements for `finish`, which would spill.
-  static void add_sums(float (&sums)[2], const Inputs& in, const Weight* weight, const Cell& cell, float shift) {
-    const Gain gain(weight, cell, weight);  // from the cache each time: there are no registers to keep it in
+  static void add_sums(float (&sums)[2], const Inputs& in, const Gain& gain, const Cell& cell, float shift) {
     float squares = 0, products = 0;
     cell.each<kColumns>([&](int c) {
       unrolled<Width>([&](int i) {
@@ -104,8 +103,7 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNormBa
   }
 
   static void finish(T* x_grad, Share& share, const float (&sums)[2], const Inputs& in, const Added& added,
-                     const Weight* weight, const Cell& cell, const NormShape& shape) {
-    const Gain gain(weight, cell, weight);
+                     const Gain& gain, const Cell& cell, const NormShape& shape) {
     const float scale = shape.inverse_root(sums[0]), mean = sums[1] * scale * shape.inverse_length;
     cell.each<kColumns>([&](int c) {
       const auto normed = [&](int i) { return in.x(c, i) * scale; };
@@ -138,12 +136,14 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNormBa
       if (first < end) next = reader(first)(cell);
       for (; cell.row < first + shape.rows_per_team; ++cell.row) {
         const Inputs in = next;
-        if (cell.row + 1 < end) next = reader(cell.row + 1)(cell);  // in flight while this row is reduced
+        // Loads complete in order, so this row's come first. The next row's stay in flight while this one is reduced.
+        const Gain gain(weight, cell, weight);  // each time: kept, it would be kept unpacked, and spill
         const Added added = read_added(cell);
+        if (cell.row + 1 < end) next = reader(cell.row + 1)(cell);
         float sums[2] = {};
-        add_sums(sums, in, weight, cell, shape.shift);
+        add_sums(sums, in, gain, cell, shape.shift);
         sum_team(item, sums);
-        if (cell.row < end) finish(x_grad, share, sums, in, added, weight, cell, shape);
+        if (cell.row < end) finish(x_grad, share, sums, in, added, gain, cell, shape);
       }
       if (shares && first < end) store_cell(share_row(), cell, share.packs);
     } else {
@@ -151,13 +151,15 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNormBa
         const auto read = reader(row);
         float sums[2] = {};
         if (row < end) {
-          teams.walk(item, row, [&](const Cell& cell) { add_sums(sums, read(cell), weight, cell, shape.shift); });
+          teams.walk(item, row, [&](const Cell& cell) {
+            add_sums(sums, read(cell), Gain(weight, cell, weight), cell, shape.shift);
+          });
         }
         sum_team(item, sums);
         if (row >= end) continue;
         teams.walk(item, row, [&](const Cell& cell) {
           Share share(share_row(), cell, shares && row > first);
-          finish(x_grad, share, sums, read(cell), read_added(cell), weight, cell, shape);
+          finish(x_grad, share, sums, read(cell), read_added(cell), Gain(weight, cell, weight), cell, shape);
           if (shares) store_cell(share_row(), cell, share.packs);
         });
       }

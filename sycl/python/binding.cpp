@@ -1,54 +1,24 @@
 // The Python module: one function for each entry point, called as function(device, stream, arguments...).
-// It reads tensors through their Python attributes and the limited API, so one build serves every torch and Python.
-#define Py_LIMITED_API 0x030A0000
-#include <Python.h>
+// It uses the limited API and links no torch, so one build serves every torch and Python.
+#include "tensors.hpp"  // first, for Python.h
+//
 #include <sys/mman.h>
-
-#include <algorithm>
-#include <iterator>
-#include <memory>
 
 #include "../common/entry.hpp"
 #include "../common/indices.hpp"
 
 namespace {
 
-struct PythonError {};  // the Python exception is already set
-
-struct Release {
-  void operator()(PyObject* object) const { Py_DECREF(object); }
-};
-using Object = std::unique_ptr<PyObject, Release>;
-
-Object own(PyObject* object) {
-  if (!object) throw PythonError{};
-  return Object(object);
-}
-
-struct {
-  PyObject *data_ptr, *device, *dtype, *shape, *stride;
-} names;
-PyObject* dtypes[std::size(kDTypeNames)];
-
-std::string text_of(PyObject* object) {
-  const Object text = own(PyObject_Str(object));
-  return PyUnicode_AsUTF8AndSize(text.get(), nullptr);
-}
-
-void* address_of(PyObject* tensor) {
-  return PyLong_AsVoidPtr(own(PyObject_CallMethodObjArgs(tensor, names.data_ptr, nullptr)).get());
-}
+const TensorReader* reader;  // never freed: Python may be gone before our destructors run
 
 // One call of an entry point. It keeps the tensors that it makes until the kernels are queued: from there torch's
 // allocator, which reuses memory in stream order, takes over.
 class Call final : public Queue {
  public:
   Call(const Device& device, void* stream, PyObject* first)
-      : Queue(device, stream, device.blocks ? &own_fault_ : device.fault),
-        first_(first),
-        place_(own(PyObject_GetAttr(first, names.device))) {}
+      : Queue(device, stream, device.blocks ? &own_fault_ : device.fault), first_(first) {}
 
-  Value convert(PyObject* object, bool is_output) {
+  Value convert(PyObject* object) {
     if (object == Py_None) return Tensor{};
     if (PyLong_Check(object)) {
       const int64_t value = PyLong_AsLongLong(object);
@@ -57,7 +27,6 @@ class Call final : public Queue {
     }
     if (PyUnicode_Check(object)) return std::string_view(PyUnicode_AsUTF8AndSize(object, nullptr));
     if (PyFloat_Check(object)) return PyFloat_AsDouble(object);
-    if (object != first_ && !is_output) check_device(object);
     return describe(object);
   }
 
@@ -95,49 +64,34 @@ class Call final : public Queue {
     const std::shared_ptr<void> unlock(nullptr, [this](void*) { thread_ = PyEval_SaveThread(); });
     const Object method = own(PyObject_GetAttrString(first_, "new_empty"));
     const Object size = own(Py_BuildValue("(L)", static_cast<long long>(bytes)));
-    const Object options = own(Py_BuildValue("{sO}", "dtype", dtypes[int(DType::UInt8)]));
-    return address_of(keep(PyObject_Call(method.get(), size.get(), options.get())));
+    const Object options = own(Py_BuildValue("{sO}", "dtype", reader->dtype(DType::UInt8)));
+    return describe(keep(PyObject_Call(method.get(), size.get(), options.get()))).data;
   }
 
   PyObject* keep(PyObject* tensor) { return kept_.emplace_back(own(tensor)).get(); }
 
-  void check_device(PyObject* tensor) const {
-    const Object place = own(PyObject_GetAttr(tensor, names.device));
-    if (PyObject_RichCompareBool(place.get(), place_.get(), Py_EQ) != 1) {
-      throw std::invalid_argument("expected all tensors on " + text_of(place_.get()) + ", got one on " +
-                                  text_of(place.get()));
-    }
-  }
-
   // Establishes what tensor.hpp promises. Only inputs can need a copy for it: the ops allocate suitable outputs.
   Tensor describe(PyObject* object) {
-    Tensor tensor;
-    const Object dtype = own(PyObject_GetAttr(object, names.dtype));
-    const auto known = std::find(std::begin(dtypes), std::end(dtypes), dtype.get());
-    if (known == std::end(dtypes)) throw std::invalid_argument("there is no kernel for " + text_of(dtype.get()));
-    tensor.dtype = DType(known - dtypes);
-
-    const Object sizes = own(PyObject_GetAttr(object, names.shape));
-    tensor.rank = PyTuple_Size(sizes.get());
+    int64_t place;
+    const Tensor tensor = reader->read(object, place);
+    if (object == first_) place_ = place;
+    if (place != place_) {
+      throw std::invalid_argument("expected all tensors on " + attribute_text(first_, "device") + ", got one on " +
+                                  attribute_text(object, "device"));
+    }
     if (tensor.rank > Tensor::kMaxRank - !tensor.is_floating()) {
       return describe(keep(PyObject_CallMethod(object, "flatten", "ii", 0, -2)));
-    }
-    const Object strides = own(PyObject_CallMethodObjArgs(object, names.stride, nullptr));
-    for (int axis = 0; axis < tensor.rank; ++axis) {
-      tensor.sizes[axis] = PyLong_AsLongLong(PyTuple_GetItem(sizes.get(), axis));
-      tensor.strides[axis] = PyLong_AsLongLong(PyTuple_GetItem(strides.get(), axis));
     }
     const bool is_empty = tensor.elements() == 0;
     if (tensor.is_floating() && !is_empty && tensor.size(-1) > 1 && tensor.stride(-1) != 1) {
       return describe(keep(PyObject_CallMethod(object, "contiguous", nullptr)));
     }
-    tensor.data = address_of(object);
     if (!tensor.data && !is_empty) throw std::invalid_argument("expected a tensor with storage, got one without");
     return tensor;
   }
 
   PyObject* const first_;
-  const Object place_;
+  int64_t place_ = 0;
   std::vector<Object> kept_;
   PyThreadState* thread_ = nullptr;
   Fault own_fault_{};  // a device that blocks shares the host's memory, and its errors belong to this call alone
@@ -167,7 +121,7 @@ PyObject* call_entry(PyObject* number, PyObject* const* arguments, Py_ssize_t co
     if (count != entry.arity + 2 || entry.arity > kMaxArity) throw std::logic_error("wrong number of arguments");
     Call call(*static_cast<Device*>(PyLong_AsVoidPtr(arguments[0])), PyLong_AsVoidPtr(arguments[1]), arguments[2]);
     Value values[kMaxArity];
-    for (int i = 0; i < entry.arity; ++i) values[i] = call.convert(arguments[i + 2], entry.outputs >> i & 1);
+    for (int i = 0; i < entry.arity; ++i) values[i] = call.convert(arguments[i + 2]);
     call.run(entry, values);
   });
 }
@@ -182,17 +136,7 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "kernels", nullptr, -1, methods
 }  // namespace
 
 PyMODINIT_FUNC PyInit_kernels() try {
-  for (auto [name, text] : {std::pair{&names.data_ptr, "data_ptr"},
-                            {&names.device, "device"},
-                            {&names.dtype, "dtype"},
-                            {&names.shape, "shape"},
-                            {&names.stride, "stride"}}) {
-    *name = own(PyUnicode_InternFromString(text)).release();
-  }
-  const Object torch = own(PyImport_ImportModule("torch"));
-  for (size_t i = 0; i < std::size(dtypes); ++i) {
-    dtypes[i] = own(PyObject_GetAttrString(torch.get(), kDTypeNames[i])).release();
-  }
+  reader = new TensorReader(own(PyImport_ImportModule("torch")).get());
   Object module = own(PyModule_Create(&definition));
   for (size_t i = 0; i < entries().size(); ++i) {
     const auto function = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(call_entry));

@@ -36,6 +36,7 @@ def rope(
     defaults to 0..seq-1, and `offset` is an int or a [batch] tensor. Tables of shape [batch, seq, R/2] hold each
     token's own angles. `layout` is "half" or "interleaved", and `order` is "bhsd", "bshd" or "thd".
     """
+    check_choice("rope", "order", order, ORDERS)
     batch, seq, dim = _check_heads("rope", q, k, order)
     check_choice("rope", "layout", layout, LAYOUTS)
     cos, sin = _checked_tables("rope", cos, sin, q.dtype, batch, seq, dim, 2)
@@ -138,7 +139,6 @@ def apply_fast_rope_embedding(
 def _check_heads(op: str, q: Tensor, k: Tensor | None, order: str) -> tuple[int, int, int]:
     """Returns batch, seq and dim. Packed tokens are one sequence."""
     check_tensor(op, "q", q)
-    check_choice(op, "order", order, ORDERS)
     shape = q.shape
     if len(shape) != len(order):
         raise shape_error(op, "q", ORDERS[order], q)
