@@ -6,6 +6,7 @@ not spill or, if it is a wide kernel, move its data in narrow accesses.
 """
 
 import argparse
+import functools
 import os
 import re
 import shutil
@@ -19,6 +20,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from scripts.builder.toolchain import from_conda
 from scripts.spirv import Module
 from xpu_ops.runtime.library import IMAGES
 from xpu_ops.runtime.sycl import LEVEL_ZERO_OPTIONS
@@ -105,8 +107,15 @@ def find_kernels(folder: Path) -> list[Kernel]:
     return [Kernel(image, name.removeprefix("typeinfo name for ")) for image, name in zip(images, names, strict=True)]
 
 
+@functools.cache
+def validator() -> str | Path:
+    if installed := shutil.which("spirv-val"):
+        return installed
+    return from_conda("spirv-tools", "2026.4", "SPIRV-Tools", "11 MB", "the Apache License 2.0") / "bin/spirv-val"
+
+
 def module_faults(kernel: Kernel) -> list[str]:
-    module, validation = Module.parse(kernel.image.read_bytes()), _run("spirv-val", kernel.image)
+    module, validation = Module.parse(kernel.image.read_bytes()), _run(validator(), kernel.image)
     faults = [f"fails spirv-val: {validation.stdout.strip()}"] * bool(validation.returncode)
     faults += [f"imports {name}" for name in module.foreign_imports()]
     return faults + ["uses fp64"] * (module.uses_fp64() and not kernel.is_fp64)
@@ -159,8 +168,6 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="audit only the kernels whose name holds it")
     pattern = parser.parse_args().pattern
-    if not shutil.which("spirv-val"):
-        parser.error("spirv-val is not installed: it is in the package spirv-tools")
     kernels = [kernel for kernel in find_kernels(IMAGES) if pattern in kernel.name]
     if not kernels:
         parser.error(f"no kernel in {IMAGES} matches {pattern!r}")
@@ -177,7 +184,9 @@ def main() -> int:
 
 def _run(*command: object, environment: dict[str, str] | None = None) -> subprocess.CompletedProcess[str]:
     words = [str(word) for word in command]
-    return subprocess.run(words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    return subprocess.run(
+        words, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+    )
 
 
 if __name__ == "__main__":

@@ -64,7 +64,9 @@ class Module:
             for target, kind, *rest in self.operands(Op.DECORATE)
             if kind == _LINKAGE and rest[-1] == _IMPORT and target not in built_ins
         ]
-        return names + [name for _, *words in self.operands(Op.EXT_INST_IMPORT) if (name := _text(words)) != "OpenCL.std"]
+        return names + [
+            name for _, *words in self.operands(Op.EXT_INST_IMPORT) if (name := _text(words)) != "OpenCL.std"
+        ]
 
     def uses_fp64(self) -> bool:
         return [_FLOAT64] in self.operands(Op.CAPABILITY) or any(t[1] == 64 for t in self.operands(Op.TYPE_FLOAT))

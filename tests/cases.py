@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import xpu_ops
+from tests.support import assert_as_good, in_float64, poisoned, same_bits
 from xpu_ops.tools import formulas
+from xpu_ops.tools.formulas import with_gradients
 
 
 @dataclass(frozen=True)
@@ -102,3 +104,14 @@ def make(case, device, dtype=torch.bfloat16, lead=(2, 5, 3), n=64):
     inputs = [torch.randn(shape).to(device, dtype) for shape in case.shapes(lead, n)]
     outputs = case.formula(*inputs)
     return inputs, [torch.randn_like(y) for y in formulas.as_list(outputs)]
+
+
+def check(case, inputs, grads):
+    before = [x.clone() for x in (*inputs, *grads)]
+    with poisoned():
+        ours = with_gradients(case.ours, inputs, grads)
+    eager = with_gradients(case.formula, inputs, grads)
+    exact = with_gradients(case.formula, in_float64(inputs), grads)
+    for results in zip(ours, eager, exact, strict=True):
+        assert_as_good(*results)
+    assert all(map(same_bits, (*inputs, *grads), before))

@@ -10,28 +10,13 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import xpu_ops
-from tests.cases import CASES, each_case, make
+from tests.cases import CASES, check, each_case, make
 from tests.support import (
-    assert_as_good,
     count_launches,
     each_float,
-    in_float64,
-    poisoned,
     same_bits,
 )
 from xpu_ops.tools.formulas import as_list, with_gradients
-
-
-def check(case, inputs, grads):
-    before = [x.clone() for x in (*inputs, *grads)]
-    with poisoned():
-        ours = with_gradients(case.ours, inputs, grads)
-    eager = with_gradients(case.formula, inputs, grads)
-    exact = with_gradients(case.formula, in_float64(inputs), grads)
-    for results in zip(ours, eager, exact, strict=True):
-        assert_as_good(*results)
-    assert all(map(same_bits, (*inputs, *grads), before))
-    return ours
 
 
 def sliced(x, start, padding):

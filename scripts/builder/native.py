@@ -50,7 +50,8 @@ def build_native(sycl: Path, extension: Path) -> None:
             shutil.copytree(step.result(), draft / "images", dirs_exist_ok=True)
         for step in launchers:
             shutil.copytree(step.result(), draft, dirs_exist_ok=True)
-        run(tools.cxx, "-shared", "-s", *(step.result() / "host.o" for step in objects), "-o", draft / extension.name)
+        linked = [step.result() / "host.o" for step in objects]
+        run(tools.cxx, "-shared", "-s", *linked, "-ldl", "-o", draft / extension.name)
         if target.exists():
             target.rename(Path(name) / "old")
         draft.rename(target)

@@ -63,7 +63,10 @@ def find_toolchain() -> Toolchain:
         for major, (version, megabytes) in RUNTIMES.items()
     }
     nvvm = _from_wheel("nvidia-cuda-nvcc-cu12==12.4.131", 22, "NVIDIA's CUDA Toolkit EULA", r"/(libdevice\.10\.bc)")
-    return Toolchain(cxx, _installed_dpcpp() or _fetch_dpcpp(), runtimes, nvvm / "libdevice.10.bc", headers)
+    dpcpp = _installed_dpcpp() or from_conda(
+        "dpcpp_impl_linux-64", DPCPP_VERSION, "the DPC++ compiler", "640 MB, 3.1 GB on disk", INTEL_LICENCE
+    )
+    return Toolchain(cxx, dpcpp, runtimes, nvvm / "libdevice.10.bc", headers)
 
 
 def _installed_dpcpp() -> Path | None:
@@ -79,21 +82,23 @@ def _installed_dpcpp() -> Path | None:
     return None
 
 
-def _fetch_dpcpp() -> Path:
+def from_conda(package: str, version: str, title: str, size: str, licence: str) -> Path:
+    """The prefix of a conda-forge package and what it depends on."""
+
     async def install(prefix: Path) -> None:
         import rattler
 
         packages = await rattler.solve(
             ["conda-forge"],
-            [f"dpcpp_impl_linux-64 =={DPCPP_VERSION}"],
+            [f"{package} =={version}"],
             gateway=rattler.Gateway(cache_dir=prefix / "downloads"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(packages, prefix, cache_dir=prefix / "downloads", show_progress=False)
         shutil.rmtree(prefix / "downloads")
 
-    what = f"the DPC++ compiler {DPCPP_VERSION} from conda-forge (640 MB, 3.1 GB on disk)"
-    return _fetch(f"dpcpp-{DPCPP_VERSION}", what, INTEL_LICENCE, lambda prefix: asyncio.run(install(prefix)))
+    what = f"{title} {version} from conda-forge ({size})"
+    return _fetch(f"{package}-{version}", what, licence, lambda prefix: asyncio.run(install(prefix)))
 
 
 def _from_wheel(requirement: str, megabytes: int, licence: str, members: str) -> Path:

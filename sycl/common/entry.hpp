@@ -15,6 +15,7 @@ class Queue {
   const Device& device;
   void* const stream;
   Fault* const fault;
+  int64_t groups = 0;  // launched so far
 
   // Says that the kernels will write all of this memory.
   virtual void prepare(void* memory, int64_t bytes) const = 0;

@@ -21,6 +21,9 @@ template <class Kernel, class... Args> void launch(Queue& queue, [[maybe_unused]
   static_cast<sycl::handler*>(queue.stream)->parallel_for<Kernel>(sycl::nd_range<2>{}, kernel);
 #else
   if (grid.groups == 0) return;
+  if (grid.height * grid.lanes > queue.device.max_group)
+    throw std::logic_error("the work-group is too large for the device");
+  queue.groups += grid.groups;
   static const std::string name = std::string("_ZTS") + typeid(Kernel).name();
   const Argument list[] = {{&args, sizeof args, std::is_pointer_v<Args>}...};
   queue.device.launcher->launch(queue.stream, name.c_str(), grid, list, sizeof...(Args));

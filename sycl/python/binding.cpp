@@ -6,6 +6,7 @@
 
 #include "../common/entry.hpp"
 #include "../common/indices.hpp"
+#include "openmp.hpp"
 
 namespace {
 
@@ -34,15 +35,18 @@ class Call final : public Queue {
     raise_if_reported(*fault, /*is_late=*/true);
     thread_ = PyEval_SaveThread();
     std::exception_ptr error;
-    try {
-      entry.call(*this, values);
-    } catch (...) {
-      error = std::current_exception();
-    }
-    try {
-      if (device.blocks) device.launcher->wait(stream);  // after an error too: queued kernels use our memory
-    } catch (...) {
-      if (!error) error = std::current_exception();
+    const auto attempt = [&](auto step) {
+      try {
+        step();
+      } catch (...) {
+        if (!error) error = std::current_exception();
+      }
+    };
+    attempt([&] { entry.call(*this, values); });
+    if (device.blocks) {                      // after an error too: queued kernels use our memory
+      constexpr int64_t kWorthAllCores = 64;  // work-groups: they take longer than waking the OpenMP threads does
+      const auto wait = [&] { attempt([&] { device.launcher->wait(stream); }); };
+      groups < kWorthAllCores ? wait() : with_openmp_asleep(wait);
     }
     PyEval_RestoreThread(thread_);
     if (error) std::rethrow_exception(error);

@@ -58,6 +58,7 @@ class Gated(Form):
             except REFUSALS as refusal:
                 warn_refused("glu", subject, refusal)
                 y = ACTIVATIONS[activation](gate) * up
+            del left, right, gate, up  # as in stock, their memory is free for the next projection
             for name in outputs:
                 y = children[name](y)
             return y

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime import devices
 from .checks import check_choice, check_rows, check_same_shape, check_tensor
-from .operator import Launch, define
+from .operator import Launch, can_write, define
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 
@@ -16,11 +17,26 @@ def glu(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor:
 
     `activation` is "silu", "gelu" or "gelu_tanh".
     """
+    _check(gate, up, activation)
+    return _glu(gate, up, activation)
+
+
+def glu_into(out: Tensor, gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    _check(gate, up, activation)
+    check_tensor("glu", "out", out)
+    check_same_shape("glu", "out", out, gate)
+    if not can_write(out, gate, up):
+        return out.copy_(_glu(gate, up, activation))
+    devices.launch("glu", gate, up, out, activation)
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+def _check(gate: Tensor, up: Tensor, activation: str) -> None:
     check_rows("glu", "gate", gate)
     check_tensor("glu", "up", up, (gate.dtype,))
     check_same_shape("glu", "up", up, gate)
     check_choice("glu", "activation", activation, ACTIVATIONS)
-    return _glu(gate, up, activation)
 
 
 def _forward(launch: Launch, gate: Tensor, up: Tensor, activation: str) -> Tensor:

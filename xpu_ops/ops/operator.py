@@ -39,6 +39,17 @@ def needs_grad(*tensors: Tensor | None) -> bool:
     return False
 
 
+def can_write(out: Tensor, like: Tensor, *inputs: Tensor | None) -> bool:
+    """Whether a kernel may write its contiguous result, of `like`'s shape and dtype, straight into `out`."""
+    return (
+        is_plain(out, like, *inputs)
+        and not needs_grad(out, like, *inputs)
+        and (out.shape, out.dtype) == (like.shape, like.dtype)
+        and out.is_contiguous()
+        and not any(x is not None and torch._C._is_alias_of(out, x) for x in (like, *inputs))
+    )
+
+
 def define(
     schema: str, body: Body, *, save: Callable[..., None] | None = None, backward: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime import devices
 from .checks import check_choice, check_number, check_rows, check_same_shape, check_tensor, shape_error
-from .operator import Launch, define
+from .operator import Launch, can_write, define
 
 FORMS = ("llama", "olmo", "gemma")
 
@@ -34,6 +35,24 @@ def add_rms_norm(
     return _rms_norm(x, residual, weight, float(eps), form)
 
 
+def rms_norm_into_residual(x: Tensor, residual: Tensor, weight: Tensor | None, eps: float, form: str) -> Tensor:
+    """`add_rms_norm` that leaves the sum in `residual`."""
+    weight = _checked("add_rms_norm", x, weight, eps, form)
+    if not (isinstance(residual, Tensor) and can_write(residual, x, weight)):
+        normed, total = add_rms_norm(x, residual, weight, eps, form=form)
+        residual.copy_(total)
+        return normed
+    normed = _allocate(x, weight, form)
+    devices.launch("rms_norm", x, residual, weight, normed, residual, float(eps), form)
+    torch.autograd.graph.increment_version(residual)
+    return normed
+
+
+def _allocate(x: Tensor, weight: Tensor | None, form: str) -> Tensor:
+    dtype = weight.dtype if weight is not None and form == "llama" else None
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 def _checked(op: str, x: Tensor, weight: Tensor | None, eps: float, form: str) -> Tensor | None:
     """Returns the weight as the kernel takes it: in x's dtype or fp32."""
     check_rows(op, "x", x)
@@ -50,8 +69,7 @@ def _checked(op: str, x: Tensor, weight: Tensor | None, eps: float, form: str) -
 def _forward(
     launch: Launch, x: Tensor, residual: Tensor | None, weight: Tensor | None, eps: float, form: str
 ) -> tuple[Tensor, Tensor | None]:
-    dtype = weight.dtype if weight is not None and form == "llama" else None
-    y = torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+    y = _allocate(x, weight, form)
     total = None if residual is None else torch.empty_like(x, memory_format=torch.contiguous_format)
     launch("rms_norm", x, residual, weight, y, total, eps, form)
     return y, total

@@ -70,6 +70,7 @@ def rotate(
     full_width: bool = False,
     clockwise: bool = False,
     dtype: torch.dtype | None = None,
+    inplace: bool = False,
     op: str = "rope",
 ) -> tuple[Tensor, Any]:
     """RoPE in every form that models use, on per-token tables of shape [batch, seq, width] or [seq, width].
@@ -81,7 +82,8 @@ def rotate(
     if cos.dim() == 2:
         cos, sin = cos.unsqueeze(0), sin.unsqueeze(0)
     cos, sin = _checked_tables(op, cos, sin, dtype or q.dtype, batch, seq, dim, 1 if full_width else 2)
-    return _rope(q, k, cos, sin, None, None, 0, order, layout, full_width, clockwise, False, 1.0, dtype)
+    arguments = (cos, sin, None, None, 0, order, layout, full_width, clockwise, False, 1.0)
+    return _rope_in_place(q, k, arguments) if inplace else _rope(q, k, *arguments, dtype)
 
 
 def apply_rotary_pos_emb(

@@ -1,0 +1,43 @@
+"""The documentation's examples run, and its links lead somewhere."""
+
+import re
+
+import pytest
+
+import xpu_ops
+from tests.support import ROOT
+from xpu_ops import ipex
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.hub] * ("HuggingFaceTB/" in "".join(examples(page))))
+        for page in PAGES
+        if examples(page)
+    ],
+)
+def test_examples_run(page, device):
+    namespace = {}
+    for example in examples(page):
+        # They are written for an Intel GPU.
+        exec(compile(example.replace('"xpu"', f'"{device}"'), page.name, "exec"), namespace)
+    assert "xpu_ops" in namespace or "ipex" in namespace
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_is_documented():
+    for names, page in (xpu_ops.__all__, "api.md"), (ipex.__all__, "migrating.md"):
+        text = (ROOT / "docs" / page).read_text()
+        assert [name for name in names if not re.search(rf"`(ipex\.)?{name}\(", text)] == []

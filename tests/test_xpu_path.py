@@ -1,0 +1,235 @@
+"""The code that serves `xpu` tensors, driven without an Intel GPU.
+
+dpctl stands where torch+xpu would: it owns the queues, the contexts and the USM device memory, on the SYCL CPU device.
+"""
+
+import ctypes
+import subprocess
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import xpu_ops
+from tests.cases import CASES, check, each_case, make
+from tests.support import CPU, as_gpu, count_launches, same_bits
+from xpu_ops.runtime import devices, sycl
+from xpu_ops.tools.formulas import as_list, with_gradients
+
+
+@pytest.fixture(autouse=True)
+def cpu_only(device):
+    if device.type != "cpu":
+        pytest.skip("it runs on the SYCL CPU device")
+
+
+@pytest.fixture(scope="module")
+def dpctl(device):
+    if device.type != "cpu":
+        pytest.skip("it runs on the SYCL CPU device")
+    devices.open_device(CPU)  # names the driver before dpctl starts OpenCL
+    import dpctl.memory
+
+    return dpctl
+
+
+class Card:
+    """Opened as `xpu:1` is, with queues of a context of its own. Nothing waits, and kernels see only USM memory."""
+
+    def __init__(self, dpctl):
+        self.dpctl, self.memory, self.pending = dpctl, {}, []
+        context = dpctl.SyclContext(dpctl.SyclDevice("cpu"))
+        self.queues = [dpctl.SyclQueue(context, context.get_devices()[0], property="in_order") for _ in range(2)]
+        self.current, self.asked = self.queues[0], set()
+
+        def raw_stream(index):
+            self.asked.add(index)
+            return self.current.addressof_ref()
+
+        with mock.patch.object(torch._C, "_xpu_getCurrentRawStream", raw_stream, create=True):
+            self.device = devices._OPENERS["xpu"](1)
+        self.device.is_gpu = True
+
+    def mirror(self, x):
+        """`x` in USM device memory, at the same offset. A storage is copied there when it is first seen."""
+        if not torch.is_tensor(x) or not x.numel():
+            return x
+        storage = x.untyped_storage()
+        if storage.data_ptr() not in self.memory:
+            usm = self.allocate(storage.nbytes())
+            ctypes.memmove(usm.data_ptr(), storage.data_ptr(), storage.nbytes())
+            self.memory[storage.data_ptr()] = storage, usm
+        usm = self.memory[storage.data_ptr()][1]
+        return usm.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+
+    def allocate(self, size):
+        usm = self.dpctl.memory.MemoryUSMDevice(max(size, 8), alignment=64, queue=self.current)
+        self.pending.append(usm)
+        return torch.frombuffer((ctypes.c_char * max(size, 8)).from_address(usm._pointer), dtype=torch.uint8)
+
+    @contextmanager
+    def serving(self):
+        """Ops on CPU tensors run on this card. Their results arrive with `fetch`."""
+
+        def launch(entry, first, *arguments):
+            first = self.mirror(first)
+            first.new_empty = lambda size, dtype: self.allocate(size)  # where the binding gets its scratch memory
+            real_launch(entry, first, *map(self.mirror, arguments))
+
+        real_launch = devices.launch
+        with mock.patch.dict(devices._opened, {CPU: self.device}), mock.patch.object(devices, "launch", launch):
+            yield
+
+    def fetch(self, tensors):
+        self.current.wait()
+        return [self.mirror(x).clone() for x in tensors]
+
+
+@pytest.fixture(scope="module")
+def cards(dpctl):
+    return Card(dpctl), Card(dpctl)
+
+
+@pytest.fixture
+def card(cards):
+    yield cards[0]
+    for own in cards:
+        own.current.wait()
+        own.current = own.queues[0]
+        own.memory.clear(), own.pending.clear()
+
+
+def on_own_queue(function, *arguments):
+    with as_gpu():
+        return function(*arguments)
+
+
+@each_case
+def test_every_op_on_a_foreign_queue(case, card):
+    inputs, grads = make(case, CPU)
+    with card.serving():
+        results = with_gradients(case.ours, inputs, grads)
+    torch.testing.assert_close(card.fetch(results), on_own_queue(with_gradients, case.ours, inputs, grads))
+    assert card.asked == {1}
+
+
+def test_two_contexts_of_two_queues(cards, card):
+    case = CASES["glu"]
+    inputs, _ = make(case, CPU)
+    expected = on_own_queue(case.ours, *inputs)
+    assert cards[0].queues[0].sycl_context != cards[1].queues[0].sycl_context
+    for index in 1, 0:
+        for own in cards:
+            own.current = own.queues[index]
+            with own.serving():
+                result = case.ours(*inputs)
+            assert same_bits(own.fetch([result])[0], expected)
+
+
+def chain(weight, ids):
+    x = xpu_ops.embedding(ids, weight)
+    for _ in range(20):
+        x = xpu_ops.glu(xpu_ops.rms_norm(x, None, 1e-6), x)
+        x = xpu_ops.rms_norm(x, None, 1e-6)
+    return x
+
+
+def test_calls_are_ordered_without_waits(card):
+    weight, ids = torch.randn(50, 1024).bfloat16(), torch.randint(50, (512,))
+    with card.serving():
+        result = chain(weight, ids)
+    assert same_bits(card.fetch([result])[0], on_own_queue(chain, weight, ids))
+
+
+def test_a_bad_index_is_raised_late(card):
+    weight = torch.randn(4, 8)
+    with card.serving():
+        rows = xpu_ops.embedding(torch.tensor([1, 4]), weight)
+        (rows,) = card.fetch([rows])
+        with pytest.raises(IndexError, match=r"ids in \[0, 4\), got 4, in an earlier call"):
+            xpu_ops.glu(weight, weight)
+        xpu_ops.check_errors()
+    assert same_bits(rows[0], weight[1]) and rows[1].isnan().all()
+
+
+def test_an_out_of_order_queue_is_refused(dpctl):
+    queue = dpctl.SyclQueue("cpu")
+    with pytest.raises(RuntimeError, match="expected an in-order SYCL queue"):
+        devices._open_sycl(queue.addressof_ref)
+
+
+def test_fp64_on_a_device_without_it(card):
+    card.device.has_fp64 = False
+    with card.serving(), pytest.raises(ValueError, match="embedding: expected a device with fp64"):
+        xpu_ops.embedding(torch.tensor([0]), torch.zeros(1, 2, dtype=torch.float64))
+
+
+@pytest.fixture(scope="module")
+def graphs(tmp_path_factory):
+    """graph.cpp, built against the runtime in use."""
+    library, runtime = tmp_path_factory.mktemp("graph") / "graph.so", sycl.load().library
+    headers = runtime.parents[1] / "include"
+    source = Path(__file__).with_name("graph.cpp")
+    subprocess.run(
+        ["g++", "-std=c++17", "-w", "-shared", "-fPIC", f"-I{headers}", source, runtime, "-o", library], check=True
+    )
+    graphs = ctypes.CDLL(str(library))
+    graphs.begin.restype = ctypes.c_void_p
+    return graphs
+
+
+@each_case
+def test_recording_in_a_sycl_graph(case, card, graphs):
+    inputs, grads = make(case, CPU)
+    expected = on_own_queue(with_gradients, case.ours, inputs, grads)
+    static, queue = [torch.full_like(x, torch.nan) for x in inputs], ctypes.c_void_p(card.current.addressof_ref())
+    graph = ctypes.c_void_p(graphs.begin(queue))
+    with card.serving():
+        results = with_gradients(case.ours, static, grads)
+    for target, x in zip(static, inputs, strict=True):
+        card.mirror(target).copy_(x)
+    graphs.replay(graph, queue)
+    torch.testing.assert_close(card.fetch(results), expected)
+
+
+@each_case
+def test_fake_xpu_tensors_trace(case):
+    inputs, _ = make(case, CPU)
+    with FakeTensorMode(), count_launches() as counts:
+        fakes = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="xpu:1") for x in inputs]
+        outputs = as_list(case.ours(*fakes))
+        graph = make_fx(case.ours)(*fakes)
+    assert not counts and "xpu_ops" in graph.code
+    assert [(y.shape, y.dtype, str(y.device)) for y in outputs] == [
+        (y.shape, y.dtype, "xpu:1") for y in as_list(case.formula(*inputs))
+    ]
+
+
+@pytest.mark.parametrize("sub_group", [4, 8, 16, 32, 64])
+@pytest.mark.parametrize("name", ["rms_norm-llama", "tvd", "tvd-logits"])
+def test_reductions_at_each_sub_group_size(name, sub_group, dpctl):
+    if sub_group not in dpctl.SyclDevice("cpu").sub_group_sizes:
+        pytest.skip("the CPU device does not offer it")
+    for is_gpu in False, True:
+        with as_gpu(sub_group, is_gpu=is_gpu):
+            for n in 5, 37, 99, 301, 2049:  # teams of 8 to 512 lanes. Odd, as the narrow kernels build quickest
+                check(CASES[name], *make(CASES[name], CPU, n=n))
+
+
+@each_case
+@pytest.mark.parametrize("limit", [256, 448, 512, 1024])
+def test_grids_respect_the_work_group_limit(case, limit):
+    """The launcher refuses a grid past the limit."""
+    with as_gpu(max_group=limit):
+        for n in 8, 2056, 20000:
+            check(case, *make(case, CPU, lead=(2, 3, 2), n=n))
+
+
+def test_level_zero_option_has_the_prefix_that_this_runtime_needs():
+    release = tuple(map(int, metadata.version("intel-sycl-rt").split(".")[:2]))
+    assert sycl.load().level_zero_options == ("-Xs " if release < (2025, 3) else "") + sycl.LEVEL_ZERO_OPTIONS
