@@ -1,6 +1,6 @@
 """Times a whole Llama stock, patched, and with Liger's patch where that is installed, in one run.
 
-On a GPU the model is a 1B shape with random weights in bf16. On `cpu` it is SmolLM2-135M-Instruct in fp32.
+On a GPU the model is a 1B shape with random weights. On `cpu` it is SmolLM2-135M-Instruct.
 """
 
 import argparse
@@ -23,9 +23,9 @@ from xpu_ops.tools.streams import graph_type
 TOKENS, PROMPT = 64, 32
 
 
-def load(device: torch.device) -> Any:
+def load(device: torch.device, dtype: str) -> Any:
     if device.type == "cpu":
-        return transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
+        return transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype=dtype)
     config = transformers.LlamaConfig(
         num_hidden_layers=16,
         hidden_size=2048,
@@ -36,7 +36,7 @@ def load(device: torch.device) -> Any:
         max_position_embeddings=4096,
     )
     with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
 
 
 def variants(stock: Any, device: torch.device) -> dict[str, tuple[Any, dict[str, Any]]]:
@@ -86,12 +86,14 @@ def captured_step(model: Any, ids: torch.Tensor) -> Callable[[], None]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device")
-    device = find_device(parser.parse_args().device)
+    parser.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    arguments = parser.parse_args()
+    device = find_device(arguments.device)
     torch.manual_seed(0)
-    models = variants(load(device).eval(), device)
+    models = variants(load(device, arguments.dtype).eval(), device)
     batch = torch.randint(1000, (1, 512) if device.type == "cpu" else (4, 2048), device=device)
     prompt, current = batch[:1, :PROMPT], ["stock"]
-    print(f"{hardware(device)}, torch {torch.__version__}, transformers {transformers.__version__}")
+    print(f"{hardware(device)}, {arguments.dtype}, torch {torch.__version__}, transformers {transformers.__version__}")
 
     def switch(name: str) -> None:
         current[0] = name

@@ -43,7 +43,7 @@ class Card:
 
     def __init__(self, dpctl):
         self.dpctl, self.memory, self.pending = dpctl, {}, []
-        context = dpctl.SyclContext(dpctl.SyclDevice("cpu"))
+        context = dpctl.SyclContext([dpctl.SyclDevice("cpu")])  # without the list it would get the default one
         self.queues = [dpctl.SyclQueue(context, context.get_devices()[0], property="in_order") for _ in range(2)]
         self.current, self.asked = self.queues[0], set()
 

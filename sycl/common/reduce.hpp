@@ -25,7 +25,7 @@ template <int Columns> struct Teams {
 
   // The work-item's cell in the span that begins at the column `start`.
   Cell cell(Item item, int32_t row, int32_t start) const {
-    return {row, start + int32_t(item.get_local_id(1)), lanes, columns};
+    return {row, start, int32_t(item.get_local_id(1)), lanes, columns};
   }
 
   // Calls `body(cell)` for each span of the row.

@@ -8,13 +8,14 @@
 
 // Lanes of one CPU vector: 16 floats with AVX-512. The runtime runs one vector's work-items to their end before it
 // starts the next, so there a line is one vector, which loops along its row and reads memory in order.
+// Index arithmetic uses std::min: that runtime takes sycl::min's result to differ between lanes, and then gathers.
 constexpr int32_t kCpuLanes = 16;
 
 // A work-item's columns in one row. Neighbouring lanes take neighbouring columns.
 struct Cell {
-  int32_t row, first, step, end;
+  int32_t row, start, lane, step, end;  // `start` is the span's first column, the same in all its lanes
 
-  int32_t column(int i) const { return first + i * step; }
+  int32_t column(int i) const { return start + lane + i * step; }
   bool has(int i) const { return column(i) < end; }
   // The row's offset in a contiguous tensor, where a column is `width` elements.
   int64_t row_start(int width) const { return int64_t(row) * end * width; }
@@ -84,9 +85,9 @@ template <int Columns> struct Tiles {
     // Calls `body(cell)` for each span.
     template <class Body> void walk(Body body) const {
 #ifdef __NVPTX__  // always one span; without the loop the kernels take fewer registers
-      body(Cell{row, start + lane, lanes, columns});
+      body(Cell{row, start, lane, lanes, columns});
 #else
-      for (int32_t at = start; at < stop; at += Columns * lanes) body(Cell{row, at + lane, lanes, columns});
+      for (int32_t at = start; at < stop; at += Columns * lanes) body(Cell{row, at, lane, lanes, columns});
 #endif
     }
   };
@@ -94,7 +95,7 @@ template <int Columns> struct Tiles {
   Line line(Item item, int32_t tile) const {
     const auto [down, right] = across.divide(tile);
     const int32_t row = down * height + item.get_local_id(0), start = right * reach;
-    return {row, start, sycl::min(start + reach, columns), int32_t(item.get_local_id(1)), lanes, columns};
+    return {row, start, std::min(start + reach, columns), int32_t(item.get_local_id(1)), lanes, columns};
   }
   Line line(Item item) const { return line(item, item.get_group(1)); }
 

@@ -168,7 +168,7 @@ template <class T, int Width> struct WriteRows {
       RowSum<T, Width, kColumns> sum;
       for (int32_t at = line.row; at < end;) {
         // The largest block that begins here and fits.
-        const int bits = sycl::min(sycl::ctz(at), 31 - sycl::clz(end - at)) / kFanBits * kFanBits;
+        const int bits = std::min(sycl::ctz(at), 31 - sycl::clz(end - at)) / kFanBits * kFanBits;
         sum.template add<1>(grad, blocks, keys, at, bits, cell, shape);
         at += 1 << bits;
       }

@@ -117,7 +117,7 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNormBa
   static void run(Item item, const Y* grad, const T* sum_grad, const T* x, const Weight* weight, T* x_grad,
                   float* shares, NormShape shape, Teams<kColumns> teams) {
     const int32_t team = teams.team(item), first = team * shape.rows_per_team;
-    const int32_t end = sycl::min(first + shape.rows_per_team, shape.rows);
+    const int32_t end = std::min(first + shape.rows_per_team, shape.rows);
     // Returns a function that loads a span of the row.
     const auto reader = [&](int32_t row) {
       return [x = x + shape.x.offset(row), g = grad + shape.grad.offset(row)](const Cell& cell) {
@@ -178,7 +178,7 @@ template <class Weight> struct SumShares {
     LongSum sum;
     for (int32_t first = line; column < length && first < count; first += kColumns * height) {
       float batch[kColumns] = {};
-      const Cell cell{column, first, height, count};
+      const Cell cell{column, first, 0, height, count};
       cell.each<kColumns>([&](int c) { batch[c] = shares[int64_t(cell.column(c)) * length + column]; });
       unrolled<kColumns>([&](int c) { sum.add(batch[c]); });
     }

@@ -155,13 +155,16 @@ template <class In, class Table, class Out, Layout From, Layout To, int Width> s
     if (!is_valid) report(fault, IndexKind::Position, position, shape.table_rows);
 
     line.walk([&](const Cell& cell) {
-      if (cell.first * kPairs < shape.pairs) rotate(heads, cos, sin, b, position, is_valid, cell.first * kPairs, shape);
+      if (cell.column(0) * kPairs < shape.pairs)
+        rotate(heads, cos, sin, b, position, is_valid, cell.column(0) * kPairs, shape);
     });
     // In place, the other features are already where they belong.
     if (is_valid && static_cast<const void*>(q) == q_out) return;
     const int32_t first = 2 * shape.pairs / Width, end = shape.features / Width, step = shape.tiles.columns;
     for (int32_t start = first; start < end; start += 2 * step) {
-      line.walk([&](const Cell& cell) { pass(heads, is_valid, {0, start + cell.first, step, cell.has(0) ? end : 0}); });
+      line.walk([&](const Cell& cell) {
+        pass(heads, is_valid, {0, start + cell.start, cell.lane, step, cell.has(0) ? end : 0});
+      });
     }
   }
 

@@ -9,33 +9,27 @@
 constexpr int kColumns = 4;
 constexpr uint32_t kAbove = 1, kBelow = 2;  // p > q, p < q
 
-// A work-item's cell, and where its span lies.
-struct Span : Cell {
-  int32_t start, count, length;  // its first column and how many it has; the row's elements
-
-  Span(const Cell& cell, int32_t lane, int32_t length)
-      : Cell(cell), start(first - lane), count(sycl::min(kColumns * step, end - start)), length(length) {}
-};
-
 template <class T, int Width, bool Adjacent> struct Column {
   static constexpr int kSize = Width > 4 ? Width : 4, kPacks = kSize / Width;
   using Signs = std::conditional_t<kSize == 8, uint16_t, uint8_t>;
   Pack<T, Width> packs[kPacks];
 
   // Calls `body(pack, offset)` for those packs of the work-item's column c that lie in the row.
-  template <class Body> static void each(const Span& span, int c, Body body) {
+  template <class Body> static void each(const Cell& cell, int c, int32_t length, Body body) {
+    const int32_t apart = std::min(kColumns * cell.step, cell.end - cell.start);  // the columns in this span
     unrolled<kPacks>([&](int pack) {
-      const int32_t at = Adjacent ? span.column(c) * kSize + pack : span.column(c) + 3 * span.start + pack * span.count;
-      if (Adjacent || at < span.length) body(pack, at);
+      const int32_t skip = 3 * cell.start + pack * apart;  // added in 64 bits, or the CPU would gather
+      const int64_t at = Adjacent ? cell.column(c) * kSize + pack : cell.column(c) + int64_t(skip);
+      if (Adjacent || cell.column(c) < length - skip) body(pack, at);
     });
   }
-  static Column load(const T* row, const Span& span, int c) {
+  static Column load(const T* row, const Cell& cell, int c, int32_t length) {
     Column result{};
-    each(span, c, [&](int pack, int32_t at) { result.packs[pack] = Pack<T, Width>::load(row + at); });
+    each(cell, c, length, [&](int pack, int64_t at) { result.packs[pack] = Pack<T, Width>::load(row + at); });
     return result;
   }
-  template <class Element> static void store(T* row, const Span& span, int c, Element element) {
-    each(span, c, [&](int pack, int32_t at) {
+  template <class Element> static void store(T* row, const Cell& cell, int c, int32_t length, Element element) {
+    each(cell, c, length, [&](int pack, int64_t at) {
       Pack<T, Width>::of([&](int i) { return element(pack * Width + i); }).store(row + at);
     });
   }
@@ -57,7 +51,7 @@ template <class P, class Q, int Width, bool Adjacent> struct Tvd {
   static void run(Item item, const P* p, const Q* q, const void* labels, Promoted<P, Q>* elements, LossPart* parts,
                   typename Loss::Signs* signs, TvdShape shape) {
     const int32_t first = item.get_group(1) * shape.tiles_per_group;
-    const int32_t end = sycl::min(first + shape.tiles_per_group, shape.tiles.count), length = shape.length;
+    const int32_t end = std::min(first + shape.tiles_per_group, shape.tiles.count), length = shape.length;
     LongSum sum;
     int32_t kept = 0;
     for (int32_t tile = first; tile < end; ++tile) {
@@ -68,13 +62,12 @@ template <class P, class Q, int Width, bool Adjacent> struct Tvd {
       const Q* const q_row = q + shape.q.offset(line.row);
       kept += is_kept && line.start + line.lane == 0;
       line.walk([&](const Cell& cell) {
-        const Span span(cell, line.lane, length);
         Column<P, Width, Adjacent> a[kColumns] = {};
         Column<Q, Width, Adjacent> b[kColumns] = {};
         if (is_kept) {
           cell.each<kColumns>([&](int c) {
-            a[c] = a[c].load(p_row, span, c);
-            b[c] = b[c].load(q_row, span, c);
+            a[c] = a[c].load(p_row, cell, c, length);
+            b[c] = b[c].load(q_row, cell, c, length);
           });
         }
         const auto distance = [&](int c, int i) { return 0.5f * sycl::fabs(a[c][i] - b[c][i]); };
@@ -89,7 +82,7 @@ template <class P, class Q, int Width, bool Adjacent> struct Tvd {
         }
         if (elements) {
           cell.each<kColumns>([&](int c) {
-            Loss::store(elements + int64_t(cell.row) * length, span, c, [&](int i) { return distance(c, i); });
+            Loss::store(elements + int64_t(cell.row) * length, cell, c, length, [&](int i) { return distance(c, i); });
           });
           return;
         }
@@ -119,16 +112,15 @@ template <class T, class Grad, int Width, bool Adjacent> struct TvdBackward {
     if (line.row >= tiles.rows) return;
     const float uniform = divisor ? float(*grad) / *divisor * half : 0;
     line.walk([&](const Cell& cell) {
-      const Span span(cell, line.lane, length);
       uint32_t bits[kColumns];
       cell.each<kColumns>([&](int c) { bits[c] = signs[cell.row_start(1) + cell.column(c)]; });
       Column<Grad, Width, Adjacent> g[kColumns] = {};
       if (!divisor) {
         const Grad* const row = grad + grad_strides.offset(cell.row);
-        cell.each<kColumns>([&](int c) { g[c] = g[c].load(row, span, c); });
+        cell.each<kColumns>([&](int c) { g[c] = g[c].load(row, cell, c, length); });
       }
       cell.each<kColumns>([&](int c) {
-        Out::store(out + int64_t(cell.row) * length, span, c, [&](int i) {
+        Out::store(out + int64_t(cell.row) * length, cell, c, length, [&](int i) {
           const float magnitude = sycl::fma(g[c][i], half, uniform);  // one of the two terms is zero
           return bits[c] & kAbove << 2 * i ? magnitude : bits[c] & kBelow << 2 * i ? -magnitude : 0.0f;
         });

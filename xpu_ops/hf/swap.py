@@ -34,6 +34,9 @@ class Swap:
     def apply(self) -> None:
         self.module.__class__ = self.cls
         state = vars(self.module)
+        # Some torch releases check a compiled module's class only once its dictionary has changed.
+        state[_ORIGIN] = None
+        del state[_ORIGIN]
         for name, value in self.attributes.items():
             if value is None:
                 state.pop(name, None)

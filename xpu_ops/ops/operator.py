@@ -15,20 +15,17 @@ Body = Callable[..., Any]
 Launch = Callable[..., None]
 
 _library = torch.library.Library("xpu_ops", "DEF")
-_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transformed = torch._C._are_functorch_transforms_active
 _is_jit_tracing = torch._C._is_tracing
 
 
-def is_plain(*tensors: Tensor | None) -> bool:
+def is_plain(first: Tensor, *others: Tensor | None) -> bool:
     """Whether nothing traces, transforms or wraps these tensors, so that a kernel may be launched on them directly."""
     if is_compiling() or _dispatch_modes() or _is_transformed() or _is_jit_tracing():
         return False
-    for tensor in tensors:  # noqa: SIM110  (a generator would double the cost of this function)
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_meta):
-            return False
-    return True
+    return type(first) in _PLAIN and _PLAIN.issuperset(map(type, others)) and not first.is_meta
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -46,7 +43,7 @@ def can_write(out: Tensor, like: Tensor, *inputs: Tensor | None) -> bool:
         and not needs_grad(out, like, *inputs)
         and (out.shape, out.dtype) == (like.shape, like.dtype)
         and out.is_contiguous()
-        and not any(x is not None and torch._C._is_alias_of(out, x) for x in (like, *inputs))
+        and not any(x is not None and x.untyped_storage() is out.untyped_storage() for x in (like, *inputs))
     )
 
 

@@ -146,7 +146,8 @@ def _check_heads(op: str, q: Tensor, k: Tensor | None, order: str) -> tuple[int,
         raise shape_error(op, "q", ORDERS[order], q)
     tokens = -2 if order == "bhsd" else -3
     if k is not None:
-        check_tensor(op, "k", k, (q.dtype,))
+        if not (isinstance(k, Tensor) and k.dtype is q.dtype):
+            check_tensor(op, "k", k, (q.dtype,))
         other = k.shape
         if len(other) != len(shape) or other[0] != shape[0] or other[tokens] != shape[tokens] or other[-1] != shape[-1]:
             raise shape_error(op, "k", f"{list(shape)}, apart from the heads", k)

@@ -51,7 +51,7 @@ def report() -> str:
         if not count:
             lines[kind] = _why_no_xpu() if kind == "xpu" else "none that this torch can use"
         for index in range(count):
-            device = torch.device(kind, None if kind == "cpu" else index)
+            device = torch.device(kind) if kind == "cpu" else torch.device(kind, index)
             try:
                 lines[str(device)] = describe(device)
             except RuntimeError as error:

@@ -6,10 +6,11 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-Call = Callable[[], object]
+Call = Callable[[], Any]
 
 _FLUSH_BYTES = 256 << 20  # more than any cache
 _ROUNDS = {"cpu": 9, "cuda": 25, "xpu": 25}
