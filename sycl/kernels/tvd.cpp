@@ -23,10 +23,18 @@ template <class T, int Width, bool Adjacent> struct Column {
       if (Adjacent || cell.column(c) < length - skip) body(pack, at);
     });
   }
-  static Column load(const T* row, const Cell& cell, int c, int32_t length) {
-    Column result{};
-    each(cell, c, length, [&](int pack, int64_t at) { result.packs[pack] = Pack<T, Width>::load(row + at); });
-    return result;
+  static void load(Column (&columns)[kColumns], const T* row, const Cell& cell, int32_t length) {
+    if (!Adjacent && 4 * (cell.start + kColumns * cell.step) <= length) {
+      // A whole span is read in address order and with no masks, which doubles the CPU's speed from memory.
+      unrolled<kPacks * kColumns>([&](int n) {
+        columns[n % kColumns].packs[n / kColumns] =
+            Pack<T, Width>::load(row + int64_t(4 * cell.start + n * cell.step) + cell.lane);
+      });
+      return;
+    }
+    cell.each<kColumns>([&](int c) {
+      each(cell, c, length, [&](int pack, int64_t at) { columns[c].packs[pack] = Pack<T, Width>::load(row + at); });
+    });
   }
   template <class Element> static void store(T* row, const Cell& cell, int c, int32_t length, Element element) {
     each(cell, c, length, [&](int pack, int64_t at) {
@@ -64,12 +72,7 @@ template <class P, class Q, int Width, bool Adjacent> struct Tvd {
       line.walk([&](const Cell& cell) {
         Column<P, Width, Adjacent> a[kColumns] = {};
         Column<Q, Width, Adjacent> b[kColumns] = {};
-        if (is_kept) {
-          cell.each<kColumns>([&](int c) {
-            a[c] = a[c].load(p_row, cell, c, length);
-            b[c] = b[c].load(q_row, cell, c, length);
-          });
-        }
+        if (is_kept) a->load(a, p_row, cell, length), b->load(b, q_row, cell, length);
         const auto distance = [&](int c, int i) { return 0.5f * sycl::fabs(a[c][i] - b[c][i]); };
         if (signs) {
           cell.each<kColumns>([&](int c) {
@@ -115,10 +118,7 @@ template <class T, class Grad, int Width, bool Adjacent> struct TvdBackward {
       uint32_t bits[kColumns];
       cell.each<kColumns>([&](int c) { bits[c] = signs[cell.row_start(1) + cell.column(c)]; });
       Column<Grad, Width, Adjacent> g[kColumns] = {};
-      if (!divisor) {
-        const Grad* const row = grad + grad_strides.offset(cell.row);
-        cell.each<kColumns>([&](int c) { g[c] = g[c].load(row, cell, c, length); });
-      }
+      if (!divisor) g->load(g, grad + grad_strides.offset(cell.row), cell, length);
       cell.each<kColumns>([&](int c) {
         Out::store(out + int64_t(cell.row) * length, cell, c, length, [&](int i) {
           const float magnitude = sycl::fma(g[c][i], half, uniform);  // one of the two terms is zero
