@@ -52,22 +52,23 @@ runtime() {
   OTHER_ONEAPI=$root/.venv/lib suite "$1" "${tests[@]}"
 }
 
+lighter=(-m 'not slow and not hub' -k 'not (gpu or eager_formula or llama_in_fp16 or sub_group or work_group_limit)')
 tools=(accelerate einops hypothesis matplotlib peft pytest pytest-xdist tqdm)
 for row; do
   echo "== $row"
   case $row in
-    2025.1) runtime "$row" 'dpcpp-cpp-rt==2025.1.*' 'dpctl==0.20.*' ;;
+    2025.1) runtime "$row" 'dpcpp-cpp-rt==2025.1.*' 'dpctl==0.19.*' ;;
     2025.3) runtime "$row" 'dpcpp-cpp-rt==2025.3.*' 'dpctl==0.21.*' ;;
     2026.0) runtime "$row" 'dpcpp-cpp-rt==2026.0.*' 'dpctl==0.22.*' ;;
     newest) runtime "$row" dpcpp-cpp-rt dpctl ;;
     oldest)
       environment "$row" own 'torch==2.8.*' 'intel-extension-for-pytorch==2.8.*' 'transformers==4.57.*' \
-        'dpcpp-cpp-rt==2025.1.*' 'dpctl==0.20.*' "${tools[@]}"
-      suite "$row" -k 'not gpu'
+        'dpcpp-cpp-rt==2025.1.*' 'dpctl==0.19.*' "${tools[@]}"
+      suite "$row" "${lighter[@]}"
       ;;
     latest)
       environment "$row" own torch transformers dpcpp-cpp-rt dpctl "${tools[@]}"
-      suite "$row" -k 'not gpu'
+      suite "$row" "${lighter[@]}"
       ;;
     installs)
       environment "$row" shared

@@ -70,7 +70,9 @@ def test_padding_of_a_shard_is_a_global_id(device):
     assert weight_gradient(ids, 4, grad, 2, start_index=10)[:, 0].tolist() == [1, 0, 1, 0]
 
 
-@pytest.mark.parametrize("count", [1, 7, 8, 9, 15, 16, 17, 64, 65, 255, 256, 257, 512, 513, 4095, 4096, 4097, 32769])
+@pytest.mark.parametrize(
+    "count", [1, 7, 8, 9, 15, 16, 17, 64, 65, 255, 256, 257, 2048, 2049, 4095, 4096, 4097, 16384, 16385]
+)
 def test_padding_row_on_both_sides_of_each_threshold(count, device, mapping):
     weight, ids = torch.randn(10, 8, device=device), torch.randint(10, (count,), device=device)
     grad = integers(count, 8).to(device)

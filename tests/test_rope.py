@@ -210,10 +210,10 @@ def test_drop_in_takes_any_full_width_tables(dtype, table_dtype, shape, table_sh
     ours = with_gradients(lambda q, k: xpu_ops.apply_rotary_pos_emb(q, k, cos, sin, axis), (q, k), (grad, grad))
     stock = modeling_llama.apply_rotary_pos_emb
     wide = with_gradients(
-        lambda q, k: stock(q, k, cos.float(), sin.float(), axis), (q.float(), k.float()), (grad, grad)
+        lambda q, k: stock(q, k, cos.float(), sin.float(), unsqueeze_dim=axis), (q.float(), k.float()), (grad, grad)
     )
     assert all(map(same_bits, ours, [*wide[:2], *(g.to(dtype) for g in wide[2:])]))
-    assert ours[0].dtype == stock(q, k, cos, sin, axis)[0].dtype
+    assert ours[0].dtype == stock(q, k, cos, sin, unsqueeze_dim=axis)[0].dtype
 
 
 @pytest.mark.parametrize("layout", ["half", "interleaved", "deinterleave"])

@@ -57,7 +57,7 @@ template <int Columns> struct Tiles {
     tiles.columns = checked_count(columns, "elements in a row");
     if (rows == 0 || columns == 0) return tiles;
     if (queue.device.is_gpu) {
-      constexpr int32_t kGroup = 256, kWidestSubGroup = 32;
+      constexpr int32_t kGroup = 128, kWidestSubGroup = 32;  // 256 was up to 3% slower on an H200
       const int32_t group = std::min<int32_t>(kGroup, queue.device.max_group);
       // Short rows take fewer columns to a work-item rather than less than 8 packs, one cache line, to a load.
       const int64_t even = ceil_div(columns, Columns * ceil_div(columns, Columns * group));

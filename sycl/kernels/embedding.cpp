@@ -59,10 +59,10 @@ inline int32_t token_of(const uint64_t& key) { return reinterpret_cast<const Wor
 
 struct MakeKeys {
   static void run(Item item, const void* ids, uint64_t* keys, Fault* fault, int64_t padding_row, Shard shard,
-                  Tiles<1> tiles) {
-    tiles.each_column(item, [&](int32_t token) {
+                  int32_t tokens) {
+    write_runs(item, keys, tokens, [&](int32_t token) {
       const int32_t row = shard.row(ids, token, fault);
-      keys[token] = uint64_t(row < 0 || row == padding_row ? shard.rows : row) << 32 | uint32_t(token);
+      return uint64_t(row < 0 || row == padding_row ? shard.rows : row) << 32 | uint32_t(token);
     });
   }
 };
@@ -214,10 +214,10 @@ void embedding_backward(Queue& queue, const Tensor& grad, const Tensor& ids, con
     auto* const starts = queue.scratch<int32_t>(shard.rows + 1);
     auto* const blocks = queue.scratch<Real<T>>(int64_t(tokens / (kFan - 1)) * columns * kWidth);
 
-    const auto each_token = Tiles<1>::of(queue, 1, tokens), each_start = Tiles<1>::of(queue, 1, shard.rows + 1);
-    launch<MakeKeys>(queue, each_token.grid(), ids.as<const void>(), unsorted, queue.fault, padding_row, shard,
-                     each_token);
-    const uint64_t* const keys = sort_keys(queue, unsorted, unsorted + tokens, tokens);
+    const auto each_start = Tiles<1>::of(queue, 1, shard.rows + 1);
+    launch<MakeKeys>(queue, first_runs(tokens), ids.as<const void>(), unsorted, queue.fault, padding_row, shard,
+                     tokens);
+    const uint64_t* const keys = merge_runs(queue, unsorted, unsorted + tokens, tokens);
     launch<FindStarts>(queue, each_start.grid(), keys, starts, tokens, each_start);
 
     const SumShape shape{Strides::of_rows(grad), tokens, shard.rows};

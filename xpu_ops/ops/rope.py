@@ -93,6 +93,8 @@ def apply_rotary_pos_emb(
     op = "apply_rotary_pos_emb"
     if not (isinstance(q, Tensor) and isinstance(cos, Tensor) and isinstance(sin, Tensor)):
         raise TypeError(f"{op}: expected q, cos and sin to be tensors, got {[type(x).__name__ for x in (q, cos, sin)]}")
+    if type(unsqueeze_dim) is not int:  # transformers 4 has an unused position_ids in its place
+        check_integer(op, "unsqueeze_dim", unsqueeze_dim)
     # The tables' axes that follow the inserted one tell where the heads are.
     after_heads = cos.dim() - unsqueeze_dim if unsqueeze_dim >= 0 else -1 - unsqueeze_dim
     if after_heads == 1:

@@ -58,7 +58,7 @@ def parse_scaling(
     kind = given.get("rope_type") or given.get("type") or "default"
     check_choice(op, "rope_type", kind, KINDS)
 
-    def number(name: str, default: float | None = None) -> float:
+    def number(name: str, default: Any = None) -> float:
         value = default if given.get(name) is None else given[name]
         if not isinstance(value, (int, float)) or not 0 < value < math.inf:
             raise ValueError(f"{op}: expected a positive number as {name!r} for {kind} RoPE, got {value!r}")

@@ -1,5 +1,6 @@
 """Finds and loads the SYCL runtime, and the launcher that was built for its major version."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -20,9 +21,9 @@ _SINCE_2025_3 = "_ZN4sycl3_V16device20ext_oneapi_can_buildENS0_3ext6oneapi12expe
 # library's own folder, so these are loaded by path first, lest another oneAPI's copies be mixed in.
 _COMPANIONS = (
     *("libintlc.so.5", "libimf.so", "libsvml.so", "libirng.so", "libhwloc.so.15", "libumf.so.[0-9]"),
-    *("libOpenCL.so.1", "libur_loader.so.0"),
+    *("libOpenCL.so.1", "libur_loader.so.0", "libur_adapter_*.so.0"),
 )
-_CPU_COMPANIONS = ("libtbb.so.12", "libtbbmalloc.so.2")
+_CPU_COMPANIONS = ("libtcm.so.1", "libtbb.so.12", "libtbbmalloc.so.2")
 
 
 @dataclass(frozen=True)
@@ -111,4 +112,5 @@ def _installed(distribution: str, pattern: str) -> Path | None:
 def _preload(folder: Path, patterns: tuple[str, ...]) -> None:
     for pattern in patterns:
         for path in folder.glob(pattern):
-            ctypes.CDLL(str(path))
+            with contextlib.suppress(OSError):  # an adapter whose driver is absent; the runtime passes over it too
+                ctypes.CDLL(str(path))
