@@ -1,6 +1,5 @@
 """Finds and loads the SYCL runtime, and the launcher that was built for its major version."""
 
-import contextlib
 import ctypes
 import functools
 import os
@@ -79,10 +78,9 @@ def prepare_cpu_driver() -> None:
 
 def advice(library: Path) -> str:
     """The likely cure when the runtime at `library` does not work."""
-    folders = [Path(folder) for folder in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if folder]
     installed = _installed("intel-sycl-rt", r"libsycl\.so\.\d+") or library
-    for folder in folders:
-        if folder.resolve() != installed.parent and any(folder.glob("libsycl.so*")):
+    for folder in _library_path_besides(installed.parent):
+        if any(folder.glob("libsycl.so*")):
             return (
                 f"Another oneAPI, in {folder}, is on LD_LIBRARY_PATH and conflicts with the one in {installed.parent}. "
                 "Take it off the path: start from a shell that has not sourced setvars.sh."
@@ -112,5 +110,14 @@ def _installed(distribution: str, pattern: str) -> Path | None:
 def _preload(folder: Path, patterns: tuple[str, ...]) -> None:
     for pattern in patterns:
         for path in folder.glob(pattern):
-            with contextlib.suppress(OSError):  # an adapter whose driver is absent; the runtime passes over it too
+            try:
                 ctypes.CDLL(str(path))
+            except OSError:
+                # The runtime passes over an adapter whose driver is absent, unless it finds another copy to load.
+                if any((other / path.name).exists() for other in _library_path_besides(folder)):
+                    raise
+
+
+def _library_path_besides(folder: Path) -> list[Path]:
+    named = (Path(name) for name in os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep) if name)
+    return [other for other in named if other.resolve() != folder.resolve()]
