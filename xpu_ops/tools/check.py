@@ -1,7 +1,7 @@
 """`xpu-ops check`: runs every op on a device against a CPU reference, and writes a report for a bug tracker."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,12 +35,12 @@ class Mismatch(Exception):
 def check(device: torch.device) -> tuple[str, bool]:
     """Returns the report in Markdown, and whether everything passed."""
     description = info.describe(device)
-    large = [workload for workload in WORKLOADS if workload.rows > 1]
-    each_job = list({(w.op, w.variant): w for w in reversed(large)}.values())[::-1]
-    each_op = list({w.op: w for w in reversed(large)}.values())[::-1]
-    steps: dict[str, Callable[[], str]] = {
-        w.title.replace(", forward and backward", ""): partial(_values, w, device) for w in each_job
-    }
+    each_job: dict[str, Workload] = {}
+    for workload in WORKLOADS:  # the first of each kind: it is checked in both directions anyway
+        if workload.rows > 1:
+            each_job.setdefault(replace(workload, passes="forward").title, workload)
+    each_op = [workload for title, workload in each_job.items() if title == workload.op]
+    steps: dict[str, Callable[[], str]] = {title: partial(_values, w, device) for title, w in each_job.items()}
     steps["index out of range"] = partial(_index_error, device)
     steps["side stream"] = (
         partial(_elsewhere, on_side_stream, each_op, device) if device.type != "cpu" else lambda: _NO_STREAMS
