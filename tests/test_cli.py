@@ -67,6 +67,17 @@ def test_bench_times_no_wrong_result(device, wrong_glu):
         bench.measure(next(w for w in SMALL if w.op == "glu"), device)
 
 
+def test_bench_fits_a_small_memory(device):
+    workload = next(w for w in SMALL if w.op == "glu")
+
+    def make(rows, *rest):
+        if rows > 2:
+            raise torch.OutOfMemoryError
+        return workload.make(rows, *rest)
+
+    assert bench.measure(dataclasses.replace(workload, make=make), device, peers=()).rows == 2
+
+
 @pytest.mark.hub
 def test_generate(device, capsys):
     assert (

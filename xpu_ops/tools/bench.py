@@ -1,5 +1,6 @@
 """`xpu-ops bench`: checks and times ours, the peers and a copy of the same bytes, in one run."""
 
+import contextlib
 import importlib.util
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -36,8 +37,16 @@ class Result:
 
 
 def measure(workload: Workload, device: torch.device, peers: Sequence[str] = PEERS, rows: int | None = None) -> Result:
-    """Raises if our result is wrong. A peer that fails gets a note."""
+    """Raises if our result is wrong. A peer that fails gets a note. A device with little memory gets fewer rows."""
     rows = rows or (workload.cpu_rows if device.type == "cpu" else workload.rows)
+    while rows > 1:
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return _measure(workload, device, peers, rows)
+        rows //= 2
+    return _measure(workload, device, peers, rows)
+
+
+def _measure(workload: Workload, device: torch.device, peers: Sequence[str], rows: int) -> Result:
     torch.manual_seed(0)
     job = workload.make(rows, device, workload.dtype)
     moved = (workload.passes != "backward") * job.forward_bytes + (workload.passes != "forward") * job.backward_bytes
