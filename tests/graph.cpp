@@ -3,10 +3,13 @@
 
 using Graph = sycl::ext::oneapi::experimental::command_graph<>;
 
-extern "C" Graph* begin(sycl::queue* queue) {
+// Returns null if the runtime has no graphs on this device.
+extern "C" Graph* begin(sycl::queue* queue) try {
   auto* graph = new Graph(queue->get_context(), queue->get_device());
   graph->begin_recording(*queue);
   return graph;
+} catch (const sycl::exception&) {
+  return nullptr;
 }
 
 extern "C" void replay(Graph* graph, sycl::queue* queue) {

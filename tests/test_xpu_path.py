@@ -189,6 +189,9 @@ def test_recording_in_a_sycl_graph(case, card, graphs):
     expected = on_own_queue(with_gradients, case.ours, inputs, grads)
     static, queue = [torch.full_like(x, torch.nan) for x in inputs], ctypes.c_void_p(card.current.addressof_ref())
     graph = ctypes.c_void_p(graphs.begin(queue))
+    if not graph and sycl.load().major == 8:
+        pytest.skip("this runtime has no graphs on OpenCL")
+    assert graph
     with card.serving():
         results = with_gradients(case.ours, static, grads)
     for target, x in zip(static, inputs, strict=True):
