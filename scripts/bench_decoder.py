@@ -41,13 +41,17 @@ def load(device: torch.device, dtype: str) -> Any:
 
 def variants(stock: Any, device: torch.device) -> dict[str, tuple[Any, dict[str, Any]]]:
     """Each variant's model, and the globals of transformers' Llama module that it needs: Liger patches those."""
+
+    def twin() -> Any:  # on the same weights, so that their place in memory favours no variant
+        return copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+
     plain = dict(vars(modeling_llama))
-    found = {"stock": (stock, plain), "xpu_ops": (copy.deepcopy(stock), plain)}
+    found = {"stock": (stock, plain), "xpu_ops": (twin(), plain)}
     xpu_ops.patch(found["xpu_ops"][0])
     if device.type != "cpu" and importlib.util.find_spec("liger_kernel"):
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
-        model = copy.deepcopy(stock)
+        model = twin()
         apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=False)
         found["Liger"] = (model, dict(vars(modeling_llama)))
         vars(modeling_llama).update(plain)
@@ -100,6 +104,7 @@ def main() -> None:
         vars(modeling_llama).update(models[name][1])
 
     def report(title: str, names: list[str], work: Callable[[str], Any], rounds: int, steps: int) -> None:
+        rounds *= 4 if device.type == "cpu" else 1  # its times scatter by more than the variants differ
         seconds = time_variants(
             {name: partial(switch, name) for name in names}, lambda: work(current[0]), device, rounds
         )
