@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import as_gpu
-from xpu_ops.runtime.devices import find_device
+from tests.support import CPU, as_gpu
+from xpu_ops.runtime import devices, sycl
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     try:
-        config.stash[DEVICE] = find_device(config.getoption("device"))
+        config.stash[DEVICE] = devices.find_device(config.getoption("device"))
     except (RuntimeError, ValueError) as error:
         raise pytest.UsageError(str(error)) from None
 
@@ -39,6 +39,14 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture(scope="session")
 def device(request):
     return request.config.stash[DEVICE]
+
+
+@pytest.fixture(scope="session")
+def runtime(device):
+    if device.type != "cpu":
+        pytest.skip("it tests the SYCL CPU device")
+    devices.open_device(CPU)
+    return sycl.load()
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import torch
 
 import xpu_ops
 from tests.cases import CASES, make
-from tests.support import CPU, run_python, same_bits
+from tests.support import run_python, same_bits
 from xpu_ops.runtime import devices, sycl
 from xpu_ops.tools.formulas import with_gradients
 
@@ -23,14 +23,6 @@ try:
 except RuntimeError as error:
     print(error)
 """
-
-
-@pytest.fixture
-def runtime(device):
-    if device.type != "cpu":
-        pytest.skip("it tests the SYCL CPU device")
-    devices.open_device(CPU)
-    return sycl.load()
 
 
 def test_import_starts_nothing():

@@ -21,18 +21,11 @@ from tests.support import CPU, as_gpu, count_launches, same_bits
 from xpu_ops.runtime import devices, sycl
 from xpu_ops.tools.formulas import as_list, with_gradients
 
-
-@pytest.fixture(autouse=True)
-def cpu_only(device):
-    if device.type != "cpu":
-        pytest.skip("it runs on the SYCL CPU device")
+pytestmark = pytest.mark.usefixtures("runtime")
 
 
 @pytest.fixture(scope="module")
-def dpctl(device):
-    if device.type != "cpu":
-        pytest.skip("it runs on the SYCL CPU device")
-    devices.open_device(CPU)  # names the driver before dpctl starts OpenCL
+def dpctl(runtime):  # which names the driver before dpctl starts OpenCL
     import dpctl.memory
 
     return dpctl

@@ -10,6 +10,7 @@ constexpr uint32_t kMaxGroup = 512;
 // `groups` work-groups of `height` x `lanes` work-items. Lanes vary fastest: SYCL's last index, and CUDA's x.
 struct Grid {
   uint32_t groups, height, lanes;
+  uint32_t first = 0;  // the number of the first group. Only an inline launcher takes another than 0.
 };
 
 struct Argument {
@@ -39,7 +40,8 @@ struct Device {
   uint32_t resident_items;  // work-items that the device runs at once, if each takes 128 registers
   uint32_t sub_group;       // work-items in a sub-group; on SYCL the caller may choose it, or leave it 0
   bool is_gpu, has_fp64;
-  bool blocks;  // a call returns only once its kernels have run
+  bool blocks;     // a call returns only once its kernels have run
+  bool is_inline;  // a launch runs on the calling thread; on SYCL the caller may ask for it, and may be refused
   char name[128], driver[64];
 };
 

@@ -15,7 +15,8 @@ class Queue {
   const Device& device;
   void* const stream;
   Fault* const fault;
-  int64_t groups = 0;  // launched so far
+
+  virtual void start(const char* kernel, Grid grid, const Argument* arguments, int count) = 0;
 
   // Says that the kernels will write all of this memory.
   virtual void prepare(void* memory, int64_t bytes) const = 0;

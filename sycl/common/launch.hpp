@@ -7,6 +7,16 @@
 
 using Item = sycl::nd_item<2>;  // index 0 is the line within a work-group, and index 1 the lane
 
+// The work-group's number in its grid. On the CPU a grid runs in pieces, each with its Grid::first as the global
+// offset.
+inline int32_t group_number([[maybe_unused]] Item item) {
+#ifdef __SPIR__
+  return item.get_group(1) + __spirv_GlobalOffset_x();
+#else
+  return item.get_group(1);
+#endif
+}
+
 // A placeholder: the SYCL launcher writes the size that suits the device into the image. No kernel assumes a size.
 #ifdef __SPIR__
 #define XPU_OPS_SUB_GROUP [[sycl::reqd_sub_group_size(16)]]
@@ -23,10 +33,9 @@ template <class Kernel, class... Args> void launch(Queue& queue, [[maybe_unused]
   if (grid.groups == 0) return;
   if (grid.height * grid.lanes > queue.device.max_group)
     throw std::logic_error("the work-group is too large for the device");
-  queue.groups += grid.groups;
   static const std::string name = std::string("_ZTS") + typeid(Kernel).name();
   const Argument list[] = {{&args, sizeof args, std::is_pointer_v<Args>}...};
-  queue.device.launcher->launch(queue.stream, name.c_str(), grid, list, sizeof...(Args));
+  queue.start(name.c_str(), grid, list, sizeof...(Args));
 #endif
 }
 

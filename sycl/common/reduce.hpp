@@ -20,7 +20,7 @@ template <int Columns> struct Teams {
   Grid grid() const { return {uint32_t(ceil_div(count, height)), uint32_t(height), uint32_t(lanes)}; }
 
   // It may be past the last team, and must still reach every reduction.
-  int32_t team(Item item) const { return item.get_group(1) * height + item.get_local_id(0); }
+  int32_t team(Item item) const { return group_number(item) * height + item.get_local_id(0); }
   bool is_one_span() const { return columns <= Columns * lanes; }
 
   // The work-item's cell in the span that begins at the column `start`.
@@ -29,9 +29,10 @@ template <int Columns> struct Teams {
   }
 
   // Calls `body(cell)` for each span of the row.
-  template <bool IsOneSpan = false, class Body> void walk(Item item, int32_t row, Body body) const {
+  template <bool IsOneSpan = false, bool Unmasked = false, class Body>
+  void walk(Item item, int32_t row, Body body) const {
     if constexpr (IsOneSpan) return body(cell(item, row, 0));
-    for (int32_t start = 0; start < columns; start += Columns * lanes) body(cell(item, row, start));
+    walk_spans<Columns, Unmasked>(cell(item, row, 0), columns, body);
   }
 };
 

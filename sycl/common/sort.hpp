@@ -9,7 +9,7 @@ inline Grid first_runs(int32_t count) { return {uint32_t(ceil_div(count, kFirstR
 // For a kernel launched on first_runs(count): writes `key(i)` for i in [0, count), in sorted runs of kFirstRun.
 template <class Key> void write_runs(Item item, uint64_t* keys, int32_t count, Key key) {
   auto& run = *sycl::ext::oneapi::group_local_memory_for_overwrite<uint64_t[kFirstRun]>(item.get_group());
-  const int32_t start = item.get_group(1) * kFirstRun, lane = item.get_local_id(1);
+  const int32_t start = group_number(item) * kFirstRun, lane = item.get_local_id(1);
   const uint64_t own = start + lane < count ? key(start + lane) : ~uint64_t(0);
   run[lane] = own;
   sycl::group_barrier(item.get_group());

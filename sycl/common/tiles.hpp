@@ -14,9 +14,10 @@ constexpr int32_t kCpuLanes = 16;
 // A work-item's columns in one row. Neighbouring lanes take neighbouring columns.
 struct Cell {
   int32_t row, start, lane, step, end;  // `start` is the span's first column, the same in all its lanes
+  bool is_whole = false;                // the row has all of the span's columns
 
   int32_t column(int i) const { return start + lane + i * step; }
-  bool has(int i) const { return column(i) < end; }
+  bool has(int i) const { return is_whole || column(i) < end; }
   // The row's offset in a contiguous tensor, where a column is `width` elements.
   int64_t row_start(int width) const { return int64_t(row) * end * width; }
 
@@ -28,6 +29,23 @@ struct Cell {
     });
   }
 };
+
+// Calls `body(cell)` for each span from that of `cell`, up to the column `stop`. With `Unmasked`, whole spans get their
+// own copy of the body, with no test for the row's end. That is for single elements: the CPU turns the tests into
+// masks, which double a body's instructions.
+template <int Columns, bool Unmasked, class Body> void walk_spans(Cell cell, int32_t stop, Body body) {
+  const int32_t span = Columns * cell.step;
+#ifdef __SPIR__
+  if constexpr (Unmasked) {
+    for (; cell.start + span <= stop; cell.start += span) {
+      body(Cell{cell.row, cell.start, cell.lane, cell.step, cell.end, true});
+    }
+    if (cell.start < stop) body(cell);
+    return;
+  }
+#endif
+  for (; cell.start < stop; cell.start += span) body(cell);
+}
 
 template <class T, int Width, int Columns>
 void load_cell(Pack<T, Width> (&packs)[Columns], const T* row, const Cell& cell) {
@@ -83,11 +101,11 @@ template <int Columns> struct Tiles {
     int32_t row, start, stop, lane, lanes, columns;  // the row may be past the last one
 
     // Calls `body(cell)` for each span.
-    template <class Body> void walk(Body body) const {
+    template <bool Unmasked = false, class Body> void walk(Body body) const {
 #ifdef __NVPTX__  // always one span; without the loop the kernels take fewer registers
       body(Cell{row, start, lane, lanes, columns});
 #else
-      for (int32_t at = start; at < stop; at += Columns * lanes) body(Cell{row, at, lane, lanes, columns});
+      walk_spans<Columns, Unmasked>({row, start, lane, lanes, columns}, stop, body);
 #endif
     }
   };
@@ -97,7 +115,7 @@ template <int Columns> struct Tiles {
     const int32_t row = down * height + item.get_local_id(0), start = right * reach;
     return {row, start, std::min(start + reach, columns), int32_t(item.get_local_id(1)), lanes, columns};
   }
-  Line line(Item item) const { return line(item, item.get_group(1)); }
+  Line line(Item item) const { return line(item, group_number(item)); }
 
   // For one row of single columns: calls `body(column)`.
   template <class Body> void each_column(Item item, Body body) const {

@@ -52,7 +52,7 @@ template <class T, class Activation, int Width> struct Glu {
     if (line.row >= shape.tiles.rows) return;
     gate += shape.gate.offset(line.row);
     up += shape.up.offset(line.row);
-    line.walk([&](const Cell& cell) {
+    line.template walk<Width == 1>([&](const Cell& cell) {
       Pack<T, Width> x[kColumns], u[kColumns];
       load_cell(x, gate, cell);
       load_cell(u, up, cell);
@@ -70,7 +70,7 @@ template <class T, class Activation, int Width> struct GluBackward {
     grad += shape.grad.offset(line.row);
     gate += shape.gate.offset(line.row);
     up += shape.up.offset(line.row);
-    line.walk([&](const Cell& cell) {
+    line.template walk<Width == 1>([&](const Cell& cell) {
       Pack<T, Width> g[kColumns], x[kColumns], u[kColumns];
       load_cell(g, grad, cell);
       load_cell(x, gate, cell);

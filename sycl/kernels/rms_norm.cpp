@@ -43,7 +43,7 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNorm {
     float squares[1] = {};
     if (row < shape.rows) {
       x += shape.x.offset(row);
-      teams.template walk<Held>(item, row, [&](const Cell& cell) {
+      teams.template walk<Held, Width == 1>(item, row, [&](const Cell& cell) {
         part = X(x, cell);
         if (Held) gain = Gain(weight, cell, weight);
         if (sum) {
@@ -63,7 +63,7 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNorm {
     if (row >= shape.rows) return;
 
     const float scale = shape.inverse_root(squares[0]);
-    teams.template walk<Held>(item, row, [&](const Cell& cell) {
+    teams.template walk<Held, Width == 1>(item, row, [&](const Cell& cell) {
       if (!Held) part = X(sum ? sum + cell.row_start(Width) : x, cell), gain = Gain(weight, cell, weight);
       cell.each<kColumns>([&](int c) {
         const auto normed = [&](int i) { return part(c, i) * scale; };
@@ -174,7 +174,7 @@ template <class Weight> struct SumShares {
   static void run(Item item, const float* shares, Weight* weight_grad, int32_t count, int32_t length) {
     auto& lines = *sycl::ext::oneapi::group_local_memory_for_overwrite<float[kMaxHeight][kLanes]>(item.get_group());
     const int32_t line = item.get_local_id(0), height = item.get_local_range(0), lane = item.get_local_id(1);
-    const int32_t column = item.get_group(1) * kLanes + lane;
+    const int32_t column = group_number(item) * kLanes + lane;
     LongSum sum;
     for (int32_t first = line; column < length && first < count; first += kColumns * height) {
       float batch[kColumns] = {};

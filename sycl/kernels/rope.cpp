@@ -154,10 +154,11 @@ template <class In, class Table, class Out, Layout From, Layout To, int Width> s
     const bool is_valid = kComputed || position < uint64_t(shape.table_rows);
     if (!is_valid) report(fault, IndexKind::Position, position, shape.table_rows);
 
-    line.walk([&](const Cell& cell) {
-      if (cell.column(0) * kPairs < shape.pairs)
-        rotate(heads, cos, sin, b, position, is_valid, cell.column(0) * kPairs, shape);
-    });
+    if (shape.pairs) {  // otherwise the columns are features
+      line.template walk<Width == 1>([&](const Cell& cell) {
+        if (cell.has(0)) rotate(heads, cos, sin, b, position, is_valid, cell.column(0) * kPairs, shape);
+      });
+    }
     // In place, the other features are already where they belong.
     if (is_valid && static_cast<const void*>(q) == q_out) return;
     const int32_t first = 2 * shape.pairs / Width, end = shape.features / Width, step = shape.tiles.columns;

@@ -58,7 +58,7 @@ template <class P, class Q, int Width, bool Adjacent> struct Tvd {
 
   static void run(Item item, const P* p, const Q* q, const void* labels, Promoted<P, Q>* elements, LossPart* parts,
                   typename Loss::Signs* signs, TvdShape shape) {
-    const int32_t first = item.get_group(1) * shape.tiles_per_group;
+    const int32_t first = group_number(item) * shape.tiles_per_group;
     const int32_t end = std::min(first + shape.tiles_per_group, shape.tiles.count), length = shape.length;
     LongSum sum;
     int32_t kept = 0;
@@ -101,7 +101,7 @@ template <class P, class Q, int Width, bool Adjacent> struct Tvd {
     if (!parts) return;
     const float loss = sycl::reduce_over_group(item.get_group(), sum.total, sycl::plus<float>());
     kept = sycl::reduce_over_group(item.get_group(), kept, sycl::plus<int32_t>());
-    if (item.get_local_linear_id() == 0) parts[item.get_group(1)] = {loss, float(kept)};
+    if (item.get_local_linear_id() == 0) parts[group_number(item)] = {loss, float(kept)};
   }
 };
 

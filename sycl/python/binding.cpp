@@ -43,14 +43,20 @@ class Call final : public Queue {
       }
     };
     attempt([&] { entry.call(*this, values); });
-    if (device.blocks) {                      // after an error too: queued kernels use our memory
-      constexpr int64_t kWorthAllCores = 64;  // work-groups: they take longer than waking the OpenMP threads does
-      const auto wait = [&] { attempt([&] { device.launcher->wait(stream); }); };
-      groups < kWorthAllCores ? wait() : with_openmp_asleep(wait);
-    }
+    // After an error too: queued kernels use our memory.
+    if (device.blocks) attempt([&] { device.launcher->wait(stream); });
     PyEval_RestoreThread(thread_);
     if (error) std::rethrow_exception(error);
     if (device.blocks) raise_if_reported(*fault, /*is_late=*/false);
+  }
+
+  void start(const char* kernel, Grid grid, const Argument* arguments, int count) override {
+    constexpr int64_t kWorthSharing = 32768;  // elements: torch's own threshold for its threads
+    const auto run_groups = [&](uint32_t first, uint32_t groups) {
+      device.launcher->launch(stream, kernel, {groups, grid.height, grid.lanes, first}, arguments, count);
+    };
+    if (device.is_inline && elements_ > kWorthSharing) return share_among_threads(grid.groups, run_groups);
+    run_groups(0, grid.groups);
   }
 
   // On the CPU device, faulting fresh memory in 4 KB at a time takes longer than the kernel does. So, as NumPy does,
@@ -91,11 +97,13 @@ class Call final : public Queue {
       return describe(keep(PyObject_CallMethod(object, "contiguous", nullptr)));
     }
     if (!tensor.data && !is_empty) throw std::invalid_argument("expected a tensor with storage, got one without");
+    elements_ = std::max(elements_, tensor.elements());
     return tensor;
   }
 
   PyObject* const first_;
   int64_t place_ = 0;
+  int64_t elements_ = 0;  // of the largest tensor
   std::vector<Object> kept_;
   PyThreadState* thread_ = nullptr;
   Fault own_fault_{};  // a device that blocks shares the host's memory, and its errors belong to this call alone

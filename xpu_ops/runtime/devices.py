@@ -25,6 +25,7 @@ class Device(ctypes.Structure):
         ("is_gpu", ctypes.c_bool),
         ("has_fp64", ctypes.c_bool),
         ("blocks", ctypes.c_bool),
+        ("is_inline", ctypes.c_bool),
         ("name", ctypes.c_char * 128),
         ("driver", ctypes.c_char * 64),
     )
@@ -94,9 +95,9 @@ def _call(function: Any, *arguments: object) -> None:
         raise RuntimeError(error.decode(errors="replace"))
 
 
-def _open_sycl(queue: Callable[[], int], sub_group: int = 0) -> Device:
+def _open_sycl(queue: Callable[[], int], sub_group: int = 0, *, is_inline: bool = False) -> Device:
     runtime, device = sycl.load(), Device(queue)
-    device.sub_group = sub_group
+    device.sub_group, device.is_inline = sub_group, is_inline
     options = runtime.level_zero_options.encode()
     _call(runtime.launcher.xpu_ops_open, ctypes.byref(device), ctypes.c_void_p(queue()), bytes(IMAGES), options)
     return device
@@ -115,7 +116,7 @@ def _open_cpu(_: int | None) -> Device:
     except (OSError, RuntimeError) as error:
         raise RuntimeError(f"xpu_ops found no SYCL CPU device: {error} {sycl.advice(runtime.library)}") from None
     address = queue.value or 0
-    device = _open_sycl(lambda: address)
+    device = _open_sycl(lambda: address, is_inline=True)
     device.blocks = True
     return device
 

@@ -1,0 +1,124 @@
+// Runs the CPU device's kernels on the calling thread, through OpenCL's cl_intel_exec_by_local_thread.
+// A SYCL queue would hand them to the runtime's own threads. That takes longer than a small op does, and those threads
+// compete with torch's, which spin for milliseconds after each op.
+#pragma once
+#include <dlfcn.h>
+
+#include <list>
+#include <sycl/backend/opencl.hpp>
+
+#include "../common/device.hpp"
+#include "spirv.hpp"
+
+// A function of the OpenCL loader, which the SYCL runtime has loaded.
+#define OPENCL(name)                                                            \
+  ([] {                                                                         \
+    static const auto found = reinterpret_cast<decltype(&name)>(opencl(#name)); \
+    return found;                                                               \
+  }())
+
+inline void* opencl(const char* name) {
+  static void* const library = dlopen("libOpenCL.so.1", RTLD_NOW);
+  if (void* const address = library ? dlsym(library, name) : nullptr) return address;
+  throw std::runtime_error(std::string("found no libOpenCL.so.1 with ") + name + ". Reinstall dpcpp-cpp-rt.");
+}
+
+class InlineLauncher final : public Launcher {
+ public:
+  static bool suits(const sycl::device& device) {
+    if (device.get_backend() != kOpenCL) return false;
+    const cl_device_id id = sycl::get_native<kOpenCL>(device);
+    size_t size;
+    check(OPENCL(clGetDeviceInfo)(id, CL_DEVICE_EXTENSIONS, 0, nullptr, &size), "list its extensions");
+    std::string names(size, 0);
+    check(OPENCL(clGetDeviceInfo)(id, CL_DEVICE_EXTENSIONS, size, names.data(), nullptr), "list its extensions");
+    const auto has = [&](const char* name) { return names.find(name) != names.npos; };
+    return has("cl_intel_exec_by_local_thread") && has("cl_intel_unified_shared_memory");
+  }
+
+  explicit InlineLauncher(SpirvKernels& kernels)
+      : kernels_(kernels),
+        context_(sycl::get_native<kOpenCL>(kernels.context)),
+        device_(sycl::get_native<kOpenCL>(kernels.device)),
+        set_pointer_(
+            reinterpret_cast<clSetKernelArgMemPointerINTEL_fn>(OPENCL(clGetExtensionFunctionAddressForPlatform)(
+                sycl::get_native<kOpenCL>(kernels.device.get_platform()), "clSetKernelArgMemPointerINTEL"))) {}
+
+  void launch(void*, const char* name, Grid grid, const Argument* arguments, int count) override {
+    const Lease lease(*this);
+    Seat& seat = *lease.seat;
+    if (!seat.queue) seat.queue = new_queue();
+    cl_kernel& kernel = seat.kernels[name];
+    if (!kernel) kernel = clone(name);
+    for (int i = 0; i < count; ++i) {
+      const auto [bytes, size, is_pointer] = arguments[i];
+      check(is_pointer ? set_pointer_(kernel, i, *static_cast<void* const*>(bytes))
+                       : OPENCL(clSetKernelArg)(kernel, i, size, bytes),
+            "take a kernel's argument");
+    }
+    const size_t offset[] = {grid.first, 0}, local[] = {grid.lanes, grid.height};
+    const size_t global[] = {local[0] * grid.groups, local[1]};
+    check(OPENCL(clEnqueueNDRangeKernel)(seat.queue, kernel, 2, offset, global, local, 0, nullptr, nullptr),
+          "run a kernel");
+  }
+
+  void wait(void*) override {}
+
+ private:
+  static constexpr auto kOpenCL = sycl::backend::opencl;
+
+  // A queue, and a kernel with its arguments, serve one thread at a time. Seats outlive the threads that use them, so
+  // nothing is released at a thread's exit, when the runtime may be gone.
+  struct Seat {
+    cl_command_queue queue = nullptr;
+    std::unordered_map<const char*, cl_kernel> kernels;
+    bool is_taken = false;
+  };
+
+  struct Lease {
+    InlineLauncher& owner;
+    Seat* seat;
+
+    explicit Lease(InlineLauncher& launcher) : owner(launcher) {
+      const std::lock_guard lock(owner.mutex_);
+      auto& seats = owner.seats_;
+      const auto free = std::find_if(seats.begin(), seats.end(), [](const Seat& each) { return !each.is_taken; });
+      seat = free == seats.end() ? &seats.emplace_back() : &*free;
+      seat->is_taken = true;
+    }
+    ~Lease() {
+      const std::lock_guard lock(owner.mutex_);
+      seat->is_taken = false;
+    }
+  };
+
+  static void check(cl_int status, const char* step) {
+    if (status == CL_SUCCESS) return;
+    throw std::runtime_error(std::string("the OpenCL CPU device could not ") + step + ": error " +
+                             std::to_string(status));
+  }
+
+  cl_command_queue new_queue() const {
+    const cl_queue_properties properties[] = {CL_QUEUE_PROPERTIES, CL_QUEUE_THREAD_LOCAL_EXEC_ENABLE_INTEL, 0};
+    cl_int status;
+    const cl_command_queue queue = OPENCL(clCreateCommandQueueWithProperties)(context_, device_, properties, &status);
+    check(status, "make a queue");
+    return queue;
+  }
+
+  cl_kernel clone(const char* name) {
+    const sycl::kernel& original = kernels_.find(name);
+    const std::lock_guard lock(mutex_);  // OpenCL lets one thread at a time clone a kernel
+    cl_int status;
+    const cl_kernel kernel = OPENCL(clCloneKernel)(sycl::get_native<kOpenCL>(original), &status);
+    check(status, "clone a kernel");
+    return kernel;
+  }
+
+  SpirvKernels& kernels_;
+  const cl_context context_;
+  const cl_device_id device_;
+  const clSetKernelArgMemPointerINTEL_fn set_pointer_;
+  std::mutex mutex_;
+  std::list<Seat> seats_;
+};
