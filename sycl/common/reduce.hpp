@@ -29,7 +29,7 @@ template <int Columns> struct Teams {
   }
 
   // Calls `body(cell)` for each span of the row.
-  template <bool IsOneSpan = false, bool Unmasked = false, class Body>
+  template <bool Unmasked = false, bool IsOneSpan = false, class Body>
   void walk(Item item, int32_t row, Body body) const {
     if constexpr (IsOneSpan) return body(cell(item, row, 0));
     walk_spans<Columns, Unmasked>(cell(item, row, 0), columns, body);

@@ -16,6 +16,7 @@ struct Cell {
   int32_t row, start, lane, step, end;  // `start` is the span's first column, the same in all its lanes
   bool is_whole = false;                // the row has all of the span's columns
 
+  Cell whole() const { return {row, start, lane, step, end, true}; }
   int32_t column(int i) const { return start + lane + i * step; }
   bool has(int i) const { return is_whole || column(i) < end; }
   // The row's offset in a contiguous tensor, where a column is `width` elements.
@@ -32,14 +33,12 @@ struct Cell {
 
 // Calls `body(cell)` for each span from that of `cell`, up to the column `stop`. With `Unmasked`, whole spans get their
 // own copy of the body, with no test for the row's end. That is for single elements: the CPU turns the tests into
-// masks, which double a body's instructions.
+// masks, which double a body's instructions. AVX2 has none for 16-bit elements, and takes a branch for each lane.
 template <int Columns, bool Unmasked, class Body> void walk_spans(Cell cell, int32_t stop, Body body) {
   const int32_t span = Columns * cell.step;
 #ifdef __SPIR__
   if constexpr (Unmasked) {
-    for (; cell.start + span <= stop; cell.start += span) {
-      body(Cell{cell.row, cell.start, cell.lane, cell.step, cell.end, true});
-    }
+    for (; cell.start + span <= stop; cell.start += span) body(cell.whole());
     if (cell.start < stop) body(cell);
     return;
   }

@@ -39,7 +39,7 @@ template <class T, int Width> struct Embedding {
     if (line.row >= tiles.rows) return;
     const int32_t row = shard.row(ids, line.row, fault);
     const auto filler = Pack<T, Width>::of([&](int) { return row == Shard::kInvalid ? kNaN : 0.0f; });
-    line.walk([&](const Cell& cell) {
+    line.template walk<Width == 1>([&](const Cell& cell) {
       Pack<T, Width> held[kColumns];
       unrolled<kColumns>([&](int c) { held[c] = filler; });
       if (row >= 0) load_cell(held, weight + row * weight_stride, cell);
@@ -129,7 +129,7 @@ template <class T, int Width> struct SumBlocks {
     if (line.row >= tiles.rows) return;
     const int32_t at = line.row << bits, row = row_of(keys[at]), lower = bits - kFanBits;
     if (row == shape.rows || row != row_of(keys[at + (1 << bits) - 1])) return;
-    line.walk([&](const Cell& cell) {
+    line.template walk<Width == 1>([&](const Cell& cell) {
       RowSum<T, Width, 1> sum;
 #pragma nounroll
       for (int part = 0; part < kFan; part += kAtOnce)
@@ -159,12 +159,13 @@ template <class T, int Width> struct WriteRows {
     unrolled<kZeroed + 1>([&](int n) { bounds[n] = first + n <= shape.rows ? starts[first + n] : -1 - n; });
     unrolled<kZeroed>([&](int n) {
       if (bounds[n] == bounds[n + 1])
-        line.walk([&](const Cell& cell) { write(first + n, cell, [](int, int) { return 0.0f; }); });
+        line.template walk<Width == 1>(
+            [&](const Cell& cell) { write(first + n, cell, [](int, int) { return 0.0f; }); });
     });
 
     if (row == shape.rows || row == before) return;
     const int32_t end = row == after ? starts[row + 1] : line.row + 1;  // a lone token waits for one load less
-    line.walk([&](const Cell& cell) {
+    line.template walk<Width == 1>([&](const Cell& cell) {
       RowSum<T, Width, kColumns> sum;
       for (int32_t at = line.row; at < end;) {
         // The largest block that begins here and fits.

@@ -43,7 +43,7 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNorm {
     float squares[1] = {};
     if (row < shape.rows) {
       x += shape.x.offset(row);
-      teams.template walk<Held, Width == 1>(item, row, [&](const Cell& cell) {
+      teams.template walk<Width == 1, Held>(item, row, [&](const Cell& cell) {
         part = X(x, cell);
         if (Held) gain = Gain(weight, cell, weight);
         if (sum) {
@@ -63,7 +63,7 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNorm {
     if (row >= shape.rows) return;
 
     const float scale = shape.inverse_root(squares[0]);
-    teams.template walk<Held, Width == 1>(item, row, [&](const Cell& cell) {
+    teams.template walk<Width == 1, Held>(item, row, [&](const Cell& cell) {
       if (!Held) part = X(sum ? sum + cell.row_start(Width) : x, cell), gain = Gain(weight, cell, weight);
       cell.each<kColumns>([&](int c) {
         const auto normed = [&](int i) { return part(c, i) * scale; };
@@ -151,13 +151,13 @@ template <class T, class Weight, class Y, int Width, bool Held> struct RmsNormBa
         const auto read = reader(row);
         float sums[2] = {};
         if (row < end) {
-          teams.walk(item, row, [&](const Cell& cell) {
+          teams.template walk<Width == 1>(item, row, [&](const Cell& cell) {
             add_sums(sums, read(cell), Gain(weight, cell, weight), cell, shape.shift);
           });
         }
         sum_team(item, sums);
         if (row >= end) continue;
-        teams.walk(item, row, [&](const Cell& cell) {
+        teams.template walk<Width == 1>(item, row, [&](const Cell& cell) {
           Share share(share_row(), cell, shares && row > first);
           finish(x_grad, share, sums, read(cell), read_added(cell), Gain(weight, cell, weight), cell, shape);
           if (shares) store_cell(share_row(), cell, share.packs);

@@ -163,8 +163,10 @@ template <class In, class Table, class Out, Layout From, Layout To, int Width> s
     if (is_valid && static_cast<const void*>(q) == q_out) return;
     const int32_t first = 2 * shape.pairs / Width, end = shape.features / Width, step = shape.tiles.columns;
     for (int32_t start = first; start < end; start += 2 * step) {
-      line.walk([&](const Cell& cell) {
-        pass(heads, is_valid, {0, start + cell.start, cell.lane, step, cell.has(0) ? end : 0});
+      line.template walk<Width == 1>([&](const Cell& cell) {
+        const Cell rest{0, start + cell.start, cell.lane, step, cell.has(0) ? end : 0};
+        if (cell.is_whole && rest.start + step + cell.step <= end) return pass(heads, is_valid, rest.whole());
+        pass(heads, is_valid, rest);
       });
     }
   }

@@ -14,17 +14,24 @@ template <class T, int Width, bool Adjacent> struct Column {
   using Signs = std::conditional_t<kSize == 8, uint16_t, uint8_t>;
   Pack<T, Width> packs[kPacks];
 
+  // Calls `body(cell)` for each span. The row's last column may lack elements, so a whole span has to end before it.
+  template <class Line, class Body> static void walk(const Line& line, int32_t length, Body body) {
+    line.walk([&](const Cell& cell) {
+      !Adjacent && 4 * (cell.start + kColumns * cell.step) <= length ? body(cell.whole()) : body(cell);
+    });
+  }
+
   // Calls `body(pack, offset)` for those packs of the work-item's column c that lie in the row.
   template <class Body> static void each(const Cell& cell, int c, int32_t length, Body body) {
-    const int32_t apart = std::min(kColumns * cell.step, cell.end - cell.start);  // the columns in this span
+    const int32_t span = kColumns * cell.step, apart = cell.is_whole ? span : std::min(span, cell.end - cell.start);
     unrolled<kPacks>([&](int pack) {
       const int32_t skip = 3 * cell.start + pack * apart;  // added in 64 bits, or the CPU would gather
       const int64_t at = Adjacent ? cell.column(c) * kSize + pack : cell.column(c) + int64_t(skip);
-      if (Adjacent || cell.column(c) < length - skip) body(pack, at);
+      if (Adjacent || cell.is_whole || cell.column(c) < length - skip) body(pack, at);
     });
   }
   static void load(Column (&columns)[kColumns], const T* row, const Cell& cell, int32_t length) {
-    if (!Adjacent && 4 * (cell.start + kColumns * cell.step) <= length) {
+    if (cell.is_whole) {
       // A whole span is read in address order and with no masks, which doubles the CPU's speed from memory.
       unrolled<kPacks * kColumns>([&](int n) {
         columns[n % kColumns].packs[n / kColumns] =
@@ -69,7 +76,7 @@ template <class P, class Q, int Width, bool Adjacent> struct Tvd {
       const P* const p_row = p + shape.p.offset(line.row);
       const Q* const q_row = q + shape.q.offset(line.row);
       kept += is_kept && line.start + line.lane == 0;
-      line.walk([&](const Cell& cell) {
+      Loss::walk(line, length, [&](const Cell& cell) {
         Column<P, Width, Adjacent> a[kColumns] = {};
         Column<Q, Width, Adjacent> b[kColumns] = {};
         if (is_kept) a->load(a, p_row, cell, length), b->load(b, q_row, cell, length);
@@ -114,7 +121,7 @@ template <class T, class Grad, int Width, bool Adjacent> struct TvdBackward {
     const auto line = tiles.line(item);
     if (line.row >= tiles.rows) return;
     const float uniform = divisor ? float(*grad) / *divisor * half : 0;
-    line.walk([&](const Cell& cell) {
+    Out::walk(line, length, [&](const Cell& cell) {
       uint32_t bits[kColumns];
       cell.each<kColumns>([&](int c) { bits[c] = signs[cell.row_start(1) + cell.column(c)]; });
       Column<Grad, Width, Adjacent> g[kColumns] = {};

@@ -51,7 +51,7 @@ template <class P, class Q, int Width> struct Logits {
   // are -inf, which adds nothing to any sum.
   template <class Body> void walk(Item item, const Shape& shape, Body body) const {
     if (!is_kept) return;
-    shape.teams.walk(item, row, [&](const Cell& cell) {
+    shape.teams.template walk<Width == 1>(item, row, [&](const Cell& cell) {
       Pack<P, Width> a[kColumns];
       Pack<Q, Width> b[kColumns];
       const auto none = [](int) { return -std::numeric_limits<float>::infinity(); };
