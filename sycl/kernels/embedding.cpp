@@ -31,7 +31,7 @@ struct Shard {
 };
 
 template <class T, int Width> struct Embedding {
-  static constexpr int kColumns = 8;  // the load of the id delays the others, so many are needed in flight
+  static constexpr int kColumns = 2;  // 4, 8 and 16 were 2% to 4% slower on an H200
 
   static void run(Item item, const void* ids, const T* weight, T* y, Fault* fault, int64_t weight_stride, Real<T> scale,
                   Shard shard, Tiles<kColumns> tiles) {
@@ -142,7 +142,7 @@ template <class T, int Width> struct SumBlocks {
 // Line n zeroes the unused ones of the gradient's n-th kZeroed rows. If the n-th sorted token is the first of its row,
 // it also sums that row. The stores of the one job fill the waits for the loads of the other.
 template <class T, int Width> struct WriteRows {
-  static constexpr int kColumns = 2, kZeroed = 4;
+  static constexpr int kColumns = 2, kZeroed = 2;
 
   static void run(Item item, const T* grad, const uint64_t* keys, const int32_t* starts, const Real<T>* blocks,
                   T* weight_grad, Real<T> scale, SumShape shape, Tiles<kColumns> tiles) {
