@@ -46,10 +46,10 @@ suite() {
 }
 
 runtime() {
-  local tests=(tests/test_contract.py tests/test_runtime.py tests/test_xpu_path.py -k 'not (opcheck or compiles or inductor or exports)')
-  [ -z "${QUICK:-}" ] || tests=(tests/test_contract.py tests/test_runtime.py tests/test_xpu_path.py -k '(values and own) or oneapi or setvars or prefix or contexts')
+  local chosen='not (opcheck or compiles or inductor or exports)'
+  [ -z "${QUICK:-}" ] || chosen='(values and own) or bit_pattern or offers_it or oneapi or setvars or prefix or contexts'
   environment "$1" shared "$2" "$3"
-  OTHER_ONEAPI=$root/.venv/lib suite "$1" "${tests[@]}"
+  OTHER_ONEAPI=$root/.venv/lib suite "$1" tests/test_{contract,cpu_threads,embedding,runtime,xpu_path}.py -k "$chosen"
 }
 
 lighter=(-m 'not slow and not hub' -k 'not (gpu or eager_formula or llama_in_fp16 or sub_group or work_group_limit)')

@@ -33,6 +33,13 @@ struct Shard {
 template <class T, int Width> struct Embedding {
   static constexpr int kColumns = 2;  // 4, 8 and 16 were 2% to 4% slower on an H200
 
+  static Real<T> scaled(Real<T> value, Real<T> scale) {
+#ifdef __SPIR__  // runtime 2025.1 multiplies by a scale of 1 rather than branch, and that changes a signalling NaN
+    if (value != value) return value;
+#endif
+    return value * scale;
+  }
+
   static void run(Item item, const void* ids, const T* weight, T* y, Fault* fault, int64_t weight_stride, Real<T> scale,
                   Shard shard, Tiles<kColumns> tiles) {
     const auto line = tiles.line(item);
@@ -44,7 +51,7 @@ template <class T, int Width> struct Embedding {
       unrolled<kColumns>([&](int c) { held[c] = filler; });
       if (row >= 0) load_cell(held, weight + row * weight_stride, cell);
       if (row >= 0 && scale != 1) {  // otherwise the very bits, a NaN's too
-        unrolled<kColumns>([&](int c) { held[c] = held[c].of([&](int i) { return held[c][i] * scale; }); });
+        unrolled<kColumns>([&](int c) { held[c] = held[c].of([&](int i) { return scaled(held[c][i], scale); }); });
       }
       store_cell(y + cell.row_start(Width), cell, held);
     });
