@@ -40,15 +40,18 @@ def count_launches():
 
 
 @functools.cache
-def _cpu_device(sub_group):
-    return devices._open_sycl(devices.open_device(CPU).stream, sub_group)
+def queued_cpu(sub_group=0):
+    """The CPU device behind the SYCL launcher, which serves xpu."""
+    device = devices._open_sycl(devices.open_device(CPU).stream, sub_group)
+    device.blocks = True
+    return device
 
 
 @contextmanager
 def as_gpu(sub_group=8, max_group=1024, is_gpu=True):
     """Makes the CPU device take a GPU's kernels and grids: by default, an Arc's."""
-    device = _cpu_device(sub_group)
-    device.is_gpu, device.max_group, device.resident_items, device.blocks = is_gpu, max_group, 1024, True
+    device = queued_cpu(sub_group)
+    device.is_gpu, device.max_group, device.resident_items = is_gpu, max_group, 1024
     with mock.patch.dict(devices._opened, {CPU: device}):
         yield
 

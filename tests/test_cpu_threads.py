@@ -8,7 +8,7 @@ import torch
 
 import xpu_ops
 from tests.cases import each_case, make
-from tests.support import CPU, poisoned, run_python, same_bits
+from tests.support import CPU, poisoned, queued_cpu, run_python, same_bits
 from xpu_ops.runtime import devices
 from xpu_ops.tools.formulas import with_gradients
 
@@ -29,9 +29,7 @@ def test_the_runtime_offers_it():
 @each_case
 def test_any_number_of_threads_gives_the_bits_of_a_sycl_queue(case, set_threads):
     inputs, grads = make(case, CPU, torch.float32, lead=(3, 5, 37), n=330)
-    queued = devices._open_sycl(devices.open_device(CPU).stream)
-    queued.blocks = True
-    with mock.patch.dict(devices._opened, {CPU: queued}):
+    with mock.patch.dict(devices._opened, {CPU: queued_cpu()}):
         expected = with_gradients(case.ours, inputs, grads)
     for count in (1, 2, 3, 7):
         set_threads(count)
