@@ -14,7 +14,8 @@ from .assembly import assemble
 from .gguf_models import read_gguf
 from .patching import patch
 from .quantizing import Recipe, settle
-from .sources import HUB_OPTIONS, Source, read_checkpoint
+from .sources import HUB_OPTIONS, Source, WeightFiles, read_checkpoint
+from .staging import NAMED_WEIGHTS, STAGING_PREFIX
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -131,8 +132,10 @@ def _load(
         settings = vars(config).pop("quantization_config", None)
         settings = settings or vars(config.get_text_config()).pop("quantization_config", None)
         settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
-        checkpoint = read_checkpoint(source, settings, variant, pickles, weights_only)
-        own_generation = source.read_json("generation_config.json") or {}
+        named = vars(config).pop(NAMED_WEIGHTS, None)
+        checkpoint = read_checkpoint(source, settings, WeightFiles(named, variant, pickles, weights_only))
+        staged = Path(named).parent if named and named.startswith(STAGING_PREFIX) else Path()  # by a killed save
+        own_generation = source.read_json(str(staged / "generation_config.json")) or {}
         own_generation.pop("_from_model_config", None)  # with it, transformers 4 expects a hash of its own
     if stored_bits := {stored.bits for stored in checkpoint.values()} - {0}:
         if recipe and recipe.bits != min(stored_bits):

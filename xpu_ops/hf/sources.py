@@ -10,6 +10,7 @@ from typing import Any
 from ..weights import auto_round, awq, compressed_tensors, gptq
 from ..weights.stored import Checkpoint, refusal
 from ..weights.tensor_files import pickled_tensors_in, safetensors_in
+from .staging import NAMED_WEIGHTS
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -65,15 +66,36 @@ class Source:
 
         if path := self.find(varied(file)):
             return [path]
-        if (index := self.read_json(varied(f"{file}.index.json"))) is None:
-            return []
-        names = index.get("weight_map")
+        return self._indexed(index) if self.find(index := varied(f"{file}.index.json")) else []
+
+    def named_shards(self, file: object) -> list[Path]:
+        """For the file or the index that config.json names."""
+        if not isinstance(file, str):
+            raise refusal("config.json", f"expected {NAMED_WEIGHTS} to name a file, got {file!r}")
+        path = self._require_within("config.json", file)
+        return self._indexed(file) if file.endswith(".index.json") else [path]
+
+    def _indexed(self, index: str) -> list[Path]:
+        names = (self.read_json(index) or {}).get("weight_map")
         if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-            raise refusal(f"{file}.index.json", "expected a weight_map from tensors to files")
-        for name in names.values():
-            if Path(name).is_absolute() or ".." in Path(name).parts:
-                raise refusal(f"{file}.index.json", f"it names {name}, which is outside the checkpoint")
-        return [self.require(name) for name in sorted(set(names.values()))]
+            raise refusal(index, "expected a weight_map from tensors to files")
+        return [self._require_within(index, name) for name in sorted(set(names.values()))]
+
+    def _require_within(self, naming_file: str, file: str) -> Path:
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise refusal(naming_file, f"it names {file}, which is outside the checkpoint")
+        return self.require(file)
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    """Which of a source's files hold the weights."""
+
+    named: object
+    """What config.json gives as `transformers_weights`, or None."""
+    variant: str | None
+    allows_pickles: bool
+    weights_only: bool
 
 
 def is_readable(settings: Mapping[str, Any] | None) -> bool:
@@ -93,23 +115,23 @@ def _method(settings: Mapping[str, Any]) -> str:
     return str(getattr(method, "value", method)).lower()
 
 
-def read_checkpoint(
-    source: Source, settings: Mapping[str, Any] | None, variant: str | None, pickles: bool, weights_only: bool
-) -> Checkpoint:
+def read_checkpoint(source: Source, settings: Mapping[str, Any] | None, files: WeightFiles) -> Checkpoint:
     """The tensors, with each packed matrix as one `weight`."""
     check_method(settings)  # before the download
-    checkpoint: Checkpoint = {}
-    if paths := source.shards("model.safetensors", variant):
-        for path in paths:
-            checkpoint |= safetensors_in(path)
-    elif pickles and (paths := source.shards("pytorch_model.bin", variant)):
-        for path in paths:
-            checkpoint |= pickled_tensors_in(path, weights_only)
+    if files.named is not None:
+        paths = source.named_shards(files.named)
     else:
+        paths = source.shards("model.safetensors", files.variant)
+        paths = paths or (source.shards("pytorch_model.bin", files.variant) if files.allows_pickles else [])
+    if not paths:
         raise FileNotFoundError(
             f"load: {source.name} has no model.safetensors. "
             "For a GGUF file pass gguf_file; to allow pytorch_model.bin, a pickle, pass use_safetensors=False."
         )
+    checkpoint: Checkpoint = {}
+    for path in paths:
+        is_pickle = files.allows_pickles and path.suffix == ".bin"
+        checkpoint |= pickled_tensors_in(path, files.weights_only) if is_pickle else safetensors_in(path)
     if not settings and (packed := next((n for n in checkpoint if n.endswith((".qweight", ".weight_packed"))), None)):
         settings = _separate_settings(source)
         if not settings:

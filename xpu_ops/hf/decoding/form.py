@@ -1,4 +1,4 @@
-"""The patch of a model's own class, which hands `generate`'s loop to the plan."""
+"""The patch of a model's own class, which hands `generate`'s loop to the plan, and makes saving all or nothing."""
 
 import functools
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from ...decode import Unplannable
 from ...runtime.devices import Forked
 from ..forms import Form, Method
 from ..report import DecodeVerdict
+from ..saving import safe_method
 from . import engine, loop, seams
 from .stepper import say_why
 from .tracing import trace
@@ -50,6 +51,8 @@ class Decoding(Form):
         sample.__name__ = seams.LOOP
         vars(sample)["stock"] = stock
         others = {name: _saying(stock, name, why) for name, why in seams.OTHER_LOOPS.items() if hasattr(stock, name)}
+        if hasattr(stock, "save_pretrained"):
+            others["save_pretrained"] = safe_method(stock)
         return {seams.LOOP: sample, **others}
 
 
