@@ -1,4 +1,4 @@
-"""Models that release 0.1.0 patched and saved must load and run. The writer here emits what that release did."""
+"""Models that release 7e3c8c9 patched and saved must load and run. The writer here emits what that release did."""
 
 import copyreg
 import inspect
@@ -14,6 +14,7 @@ from transformers.models.llama import modeling_llama
 import xpu_ops
 from tests.hf.compare import ALL_KERNELS, kernels_run, mismatches, observe
 from tests.hf.modules import WIDTH, SomeMLP, with_scale
+from tests.hf.tiny import tiny_model, tokens
 
 
 class Stored:
@@ -96,7 +97,8 @@ def load(data):
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
-def test_a_llama_loads_patched(llama, ids):
+def test_a_llama_loads_patched(device):
+    llama, ids = tiny_model("llama").to(device), tokens(device=device)
     model = load(release_bytes(llama, llama_forms(llama)))
     assert kernels_run(model, ids) == ALL_KERNELS
     assert mismatches(observe(model, ids), observe(llama, ids)) == []
