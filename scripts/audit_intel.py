@@ -34,7 +34,7 @@ class Target:
     device: str  # ocloc's name
     sub_group: int  # its smallest, which the launcher takes
     has_fp64: bool
-    most_per_weight: float = math.inf  # instructions in the one-row 4-bit product, so that memory limits its speed
+    most_per_weight: float = math.inf  # instructions in the one-token 4-bit matmul, so that memory limits its speed
 
 
 TARGETS = (
@@ -66,12 +66,12 @@ class Kernel:
     @property
     def is_one_long_loop(self) -> bool:
         """Around it such a kernel reads and writes a few single elements, once."""
-        return self.name.startswith(("product::Product<", "attention::Attend<"))
+        return self.name.startswith(("matmul::Matmul<", "attention::Attend<"))
 
     @property
     def weights_per_pass(self) -> int:
-        """What a work-item takes in one pass of the one-row 4-bit product's main loop. 0 for any other kernel."""
-        block = re.match(r"product::Product<.*Codes<4>, product::Block<1, (\d+), (\d+)>", self.name)
+        """What a work-item takes in one pass of the one-token 4-bit matmul's main loop. 0 for any other kernel."""
+        block = re.match(r"matmul::Matmul<.*Codes<4>, matmul::Block<1, (\d+), (\d+)>", self.name)
         return int(block[1]) * int(block[2]) * 2 * WIDE_BYTES if block and self.is_wide else 0
 
     def for_target(self, target: Target) -> bytes:

@@ -32,7 +32,7 @@ FALLBACK = re.compile(r"xpu_ops: (?P<module>\w+) runs PyTorch in place of the (?
 
 
 @dataclass
-class Result:
+class TypeResult:
     model_type: str
     unbuilt: str = ""
     """Why the stock model does not build or run."""
@@ -53,12 +53,12 @@ def rotary_model_types() -> list[str]:
     )
 
 
-def try_model(model_type: str, device: torch.device) -> Result:
+def try_model(model_type: str, device: torch.device) -> TypeResult:
     ids = tokens(device=device)
     try:
         observe(tiny_model(model_type).to(device), ids)
     except Exception as error:
-        return Result(model_type, unbuilt=type(error).__name__)
+        return TypeResult(model_type, unbuilt=type(error).__name__)
     stock = tiny_model(model_type).to(device)  # a fresh one, as some models keep state between calls
     try:
         model, report = patched_copy(stock)
@@ -67,14 +67,14 @@ def try_model(model_type: str, device: torch.device) -> Result:
             warnings.simplefilter("always")  # a warned fallback is not wrong: the table shows it
             got = observe(model, ids, names)
     except Exception as error:
-        return Result(model_type, faults=[repr(error)])
+        return TypeResult(model_type, faults=[repr(error)])
     fallbacks = [match for warning in caught if (match := FALLBACK.match(str(warning.message)))]
     cells = {op: describe(report, op, launches[op] > 0, fallbacks) for op in report.ops if op != "decode"}
     faults = mismatches(got, observe(stock, ids, names))
     cells["decode"] = PLANNED if report.decode else report.decode.detail
     if report.decode:
         faults += decode_faults(stock, model, device)
-    return Result(model_type, "", cells, launches["rope"] > 0, faults)
+    return TypeResult(model_type, "", cells, launches["rope"] > 0, faults)
 
 
 def decode_faults(stock: Any, model: Any, device: torch.device) -> list[str]:
@@ -95,7 +95,7 @@ def describe(report: PatchReport, op: str, ran: bool, fallbacks: list[re.Match[s
     return "<br>".join(parts) or "not in the model"
 
 
-def render(results: list[Result], device: torch.device) -> str:
+def render(results: list[TypeResult], device: torch.device) -> str:
     built = [result for result in results if not result.unbuilt]
     with_rope = sum(result.has_rope for result in built)
     lines = [

@@ -36,6 +36,8 @@ class Card:
 
     def mirror(self, x):
         """`x` in USM device memory, at the same offset. A storage is copied there when it is first seen."""
+        if isinstance(x, tuple):  # a record, or a list of them
+            return getattr(x, "_make", tuple)(map(self.mirror, x))
         if not torch.is_tensor(x) or not x.numel():
             return x
         storage = x.untyped_storage()

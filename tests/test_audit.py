@@ -33,7 +33,7 @@ def test_modules_import_only_built_ins_and_keep_fp64_apart(kernels):
 def test_the_rules_find_their_kernels(kernels):
     assert sum(kernel.is_wide for kernel in kernels.values()) > len(kernels) / 3
     assert {name.partition("<")[0] for name, k in kernels.items() if k.is_one_long_loop} == {
-        "product::Product",
+        "matmul::Matmul",
         "attention::Attend",
     }
     assert sum(bool(kernel.weights_per_pass) for kernel in kernels.values()) >= 3  # one for each dtype
@@ -71,9 +71,7 @@ def test_the_main_loop_is_the_innermost_with_most_wide_loads():
 
 @pytest.mark.parametrize(("loop", "faults"), [(640, []), (700, ["takes 5.47 instructions a weight, past 5"])])
 def test_the_4_bit_product_has_a_budget(loop, faults):
-    kernel = audit_intel.Kernel(
-        Path(), "product::Product<F16, product::Codes<4>, product::Block<1, 2, 2>, PackWidth<8> >"
-    )
+    kernel = audit_intel.Kernel(Path(), "matmul::Matmul<F16, matmul::Codes<4>, matmul::Block<1, 2, 2>, PackWidth<8> >")
     code = Code(8, 2000, 0, 0, loads=[2] * 90, stores=[2], loop_instructions=loop, loop_loads=[16] * 4 + [2] * 8)
     line, found = audit_intel.judge(kernel, ARC, code)
     assert found == faults and line.endswith(f"{loop / 128:.2f} instructions a weight")

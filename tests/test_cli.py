@@ -12,9 +12,13 @@ import torch
 from tests.support import ROOT
 from xpu_ops import cli
 from xpu_ops.runtime import devices, recording
-from xpu_ops.tools import bench, bench_decode, check, check_decode, llamas, timer
+from xpu_ops.tools.bench import decode as bench_decode
+from xpu_ops.tools.bench import llamas, timer
+from xpu_ops.tools.bench import ops as bench
+from xpu_ops.tools.bench.workloads import WORKLOADS
+from xpu_ops.tools.check import decode as check_decode
+from xpu_ops.tools.check import report as check
 from xpu_ops.tools.formulas import Mismatch
-from xpu_ops.tools.workloads import WORKLOADS
 
 SMALL = [dataclasses.replace(w, rows=min(w.rows, 8), cpu_rows=min(w.rows, 8)) for w in WORKLOADS]
 
@@ -58,8 +62,8 @@ def test_check_notices_a_plan_that_is_a_little_off(device, monkeypatch):
     record = recording.record
 
     def scaling(entry, *arguments, **where):
-        if entry == "product":
-            arguments = (*arguments[:-2], arguments[-2] * 1.02, arguments[-1])
+        if entry == "matmul":
+            arguments = (*arguments[:-1], arguments[-1]._replace(scale=arguments[-1].scale * 1.02))
         record(entry, *arguments, **where)
 
     monkeypatch.setattr(recording, "record", scaling)
@@ -67,7 +71,7 @@ def test_check_notices_a_plan_that_is_a_little_off(device, monkeypatch):
         check_decode.steps(device)["decoding in 4 bits"]()
 
 
-def test_check_notices_wrongly_dequantised_weights(device, monkeypatch):
+def test_check_notices_wrongly_dequantized_weights(device, monkeypatch):
     launch = devices.launch
 
     def scaling(entry, *arguments):

@@ -13,8 +13,13 @@ import torch
 
 from tests.support import CPU, ROOT
 from xpu_ops.runtime import gpu_driver, private, sycl
-from xpu_ops.tools import bench, check, info, streams, timer
-from xpu_ops.tools.workloads import WORKLOADS
+from xpu_ops.tools import info
+from xpu_ops.tools.bench import ops as bench
+from xpu_ops.tools.bench import timer
+from xpu_ops.tools.bench.workloads import WORKLOADS
+from xpu_ops.tools.check import report as check
+from xpu_ops.tools.check import streams
+from xpu_ops.tools.check.processes import ProcessRun, in_own_process
 
 B580, UHD_770 = ("0x8086", "0xe20b"), ("0x8086", "0x4680")
 WSL_CARD, WSL_INTEGRATED = (f"usr/lib/wsl/drivers/{name}.inf_amd64_1/a.so" for name in ("iigd_dch_d", "iigd_dch"))
@@ -156,16 +161,16 @@ def test_graphs_that_cannot_record_are_not_used_and_leave_the_stream_alone(monke
 
 
 @pytest.mark.parametrize(
-    ("printed", "status", "passed", "detail"),
+    ("results", "failure", "passed", "detail"),
     [
-        ("torch cannot record", 0, True, "not run: torch cannot record"),
-        ("", -11, True, "not run: a graph of torch's own ops ended with the status -11"),
-        (check._TORCH_GRAPHS_WORK, -11, False, "Mismatch: a graph of our ops ended with the status -11"),
-        (f"{check._TORCH_GRAPHS_WORK}\nok", 0, True, "ok"),
+        (["torch cannot record"], "", True, "not run: torch cannot record"),
+        ([], "crashed", True, "not run: a graph of torch's own ops crashed"),
+        ([""], "crashed", False, "Mismatch: a graph of our ops crashed"),
+        (["", "ok"], "", True, "ok"),
     ],
 )
-def test_a_crash_in_a_graph_reaches_the_report(printed, status, passed, detail):
-    with mock.patch.object(check, "_in_new_process", lambda _: subprocess.CompletedProcess([], status, printed, "")):
+def test_a_crash_in_a_graph_reaches_the_report(results, failure, passed, detail):
+    with mock.patch.object(check, "in_own_process", lambda *_: ProcessRun(results, failure)):
         outcome = check._attempt("graph replay", lambda: check._graphs(torch.device("xpu", 0)))
     assert outcome.passed == passed and outcome.detail.startswith(detail)
 
@@ -173,3 +178,13 @@ def test_a_crash_in_a_graph_reaches_the_report(printed, status, passed, detail):
 @pytest.mark.slow
 def test_the_process_for_graphs_starts():
     assert check._graphs(CPU).strip() == "not run: this torch has no graphs here"
+
+
+def crashing_stages(device):
+    yield str(device)
+    os.abort()
+
+
+def test_a_process_that_crashes_leaves_its_results():
+    results, failure = in_own_process(crashing_stages, CPU)
+    assert results == ["cpu"] and failure.startswith("ended with the status -6")

@@ -45,7 +45,7 @@ def test_values_and_launches(name, rows, dtype, device):
             result = getattr(ipex.llm.modules, name)(*layers)(*inputs)
         exact = formula(name, copy.deepcopy(layers).cpu().double(), *in_float64(inputs))
         assert_as_good(result, formula(name, layers, *inputs), exact)
-    assert counts["product"] == (rows <= 8)
+    assert counts["matmul"] == (rows <= 8)
 
 
 @each_fusion

@@ -14,7 +14,6 @@ from torch.utils.flop_counter import FlopCounterMode
 import xpu_ops
 from tests.support import ROOT
 from xpu_ops.runtime import private
-from xpu_ops.runtime.library import kernels
 
 X = torch.ones(2)
 
@@ -122,21 +121,6 @@ def test_both_ways_apply_a_function_and_mark_one_for_dynamo(way):
         return len(ROOT.stat()) > 0
 
     assert torch.compile(lambda x: x + untraceable(), fullgraph=True, backend="eager")(X).tolist() == [2, 2]
-
-
-@pytest.mark.parametrize("way", [0, 1], ids=["private", "public"])
-def test_both_ways_see_where_a_storage_ends(way, device):
-    layout, flat = private.WAYS["storage_layout"][way](), torch.ones(9, device=device)
-    assert len(layout) == (4, 0)[way]
-    tail = flat[1:]
-    kernels.set_storage_layout(*layout)
-    try:
-        assert xpu_ops.embedding(torch.tensor([0], device=device), tail.view(1, 8)).sum() == 8
-        flat.untyped_storage().resize_(35)
-        with pytest.raises(ValueError, match="storage of at least 36 bytes, got 35"):
-            xpu_ops.glu(tail, tail)
-    finally:
-        kernels.set_storage_layout(*private.storage_layout())
 
 
 def test_both_ways_know_the_build():

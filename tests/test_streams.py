@@ -7,8 +7,8 @@ import xpu_ops
 from tests.cases import each_case, make
 from tests.support import run_python, same_bits
 from xpu_ops.runtime.recording import Recording
+from xpu_ops.tools.check.streams import graph_type, on_side_stream, replayed
 from xpu_ops.tools.formulas import with_gradients
-from xpu_ops.tools.streams import graph_type, on_side_stream, replayed
 
 
 @pytest.fixture(autouse=True)

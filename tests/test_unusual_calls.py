@@ -219,3 +219,12 @@ def test_importing_again(device):
         "    glu(x, x).sum().backward()\n",
         device,
     )
+
+
+def test_a_storage_that_is_one_byte_short(device):
+    flat = torch.ones(9, device=device)
+    tail = flat[1:]
+    assert xpu_ops.embedding(torch.tensor([0], device=device), tail.view(1, 8)).sum() == 8
+    flat.untyped_storage().resize_(35)
+    with pytest.raises(ValueError, match="storage of at least 36 bytes, got 35"):
+        xpu_ops.glu(tail, tail)

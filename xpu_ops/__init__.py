@@ -1,8 +1,8 @@
 """SYCL kernels that speed up LLMs on Intel GPUs. The names in `__all__`, and `xpu_ops.ipex`, are the public API."""
 
 from .hf import patch, unpatch
-from .hf.loading import load
-from .hf.quantizing import dequantize, quantize
+from .hf.checkpoint.loading import load
+from .hf.checkpoint.quantizing import dequantize, quantize
 from .ops.embedding import Embedding, embedding
 from .ops.glu import glu
 from .ops.rms_norm import add_rms_norm, rms_norm

@@ -13,9 +13,14 @@ from pathlib import Path
 from tqdm import tqdm
 
 from . import __version__
-from .tools import bench, bench_decode, bench_report, chat, check, generate, info, models, run, serve
+from .tools import info, models
+from .tools.bench import decode as bench_decode
+from .tools.bench import ops as bench
+from .tools.bench import report as bench_report
+from .tools.bench.workloads import OPS, WORKLOADS
+from .tools.check import report as check
+from .tools.commands import chat, generate, run, serve
 from .tools.flags import output_file
-from .tools.workloads import OPS, WORKLOADS
 
 # Each of these modules has `add_arguments(parser)` and `run(arguments)`.
 _TOOLS = (
@@ -23,7 +28,7 @@ _TOOLS = (
     ("serve", serve, "offer a model through the OpenAI API"),
     ("run", run, "run a Python program, and patch each model that it loads"),
     ("generate", generate, "stream text from a patched model, and time it"),
-    ("bench decode", bench_decode, "time generated tokens beside stock, compiled stock and the memory roof"),
+    ("bench decode", bench_decode, "time generated tokens beside stock, compiled stock and the bandwidth limit"),
 )
 
 

@@ -1,4 +1,4 @@
-// Attention over one piece of the sequence. A work-group serves a bundle of the query heads of one KV head. Each of its
+// Attention over one split of the sequence. A work-group serves a bundle of the query heads of one KV head. Each of its
 // lines is a team that takes a few keys at a time, its lanes side by side along the head, and keeps a running softmax.
 #pragma once
 #include "problem.hpp"
@@ -29,15 +29,15 @@ template <class T> struct Blend {
   float of(float own_value, float other_value) const { return sycl::fma(own_value, cos, other_value * sin); }
 };
 
-// What a work-group does: one piece of one row's sequence, for a bundle of one KV head's query heads.
+// What a work-group does: one split of one row's sequence, for a bundle of one KV head's query heads.
 struct Job {
-  int32_t piece, row, kv_head, first_head, heads;
+  int32_t split, row, kv_head, first_head, heads;
 
   Job(Item item, int32_t bundle_size, const Shape& shape) {
-    const auto by_piece = shape.pieces.count.divide(group_number(item));
-    const auto by_bundle = shape.bundles.divide(by_piece.quotient);
+    const auto by_split = shape.splits.count.divide(group_number(item));
+    const auto by_bundle = shape.bundles.divide(by_split.quotient);
     const auto by_head = shape.kv_heads.divide(by_bundle.quotient);
-    piece = by_piece.remainder, row = by_head.quotient, kv_head = by_head.remainder;
+    split = by_split.remainder, row = by_head.quotient, kv_head = by_head.remainder;
     first_head = kv_head * shape.heads_per_kv + by_bundle.remainder * bundle_size;
     heads = std::min(bundle_size, shape.heads_per_kv - by_bundle.remainder * bundle_size);
   }
@@ -50,8 +50,8 @@ template <class T, class Width> struct Attend {
   using Part = Pack<T, kWidth>;
 
   struct alignas(kPackBytes) Shared {
-    float queries[kHeads][kMaxFeatures];
-    float sums[kHeads][std::max(kGroup * kWidth, kMaxFeatures)];  // by line, then by feature
+    float queries[kHeads][kMaxHeadDim];
+    float sums[kHeads][std::max(kGroup * kWidth, kMaxHeadDim)];  // by line, then by feature
     float peaks[kHeads][kMaxLines], totals[kHeads][kMaxLines];
   };
 
@@ -61,21 +61,21 @@ template <class T, class Width> struct Attend {
   };
 
   // Calls `body(first feature, is its own)` for the lane's columns. At the head's end some lanes repeat another's.
-  template <class Body> static void each_column(Item item, int32_t features, Body body) {
+  template <class Body> static void each_column(Item item, int32_t head_dim, Body body) {
     const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1);
-    if constexpr (kWidth > 1) return body(std::min(lane * kWidth, features - kWidth), lane * kWidth < features);
+    if constexpr (kWidth > 1) return body(std::min(lane * kWidth, head_dim - kWidth), lane * kWidth < head_dim);
 #pragma nounroll
-    for (int32_t start = 0; start < features; start += lanes) {
-      const int32_t at = std::min(start, features - lanes) + lane;
+    for (int32_t start = 0; start < head_dim; start += lanes) {
+      const int32_t at = std::min(start, head_dim - lanes) + lane;
       body(at, at >= start);
     }
   }
 
-  template <class Body> static void each_feature(Item item, int32_t features, Body body) {
+  template <class Body> static void each_feature(Item item, int32_t head_dim, Body body) {
     const int32_t lanes = item.get_local_range(1), items = item.get_local_range(0) * lanes;
 #pragma nounroll
-    for (int32_t start = item.get_local_id(0) * lanes; start < features; start += items) {
-      if (const int32_t at = start + item.get_local_id(1); at < features) body(at);
+    for (int32_t start = item.get_local_id(0) * lanes; start < head_dim; start += items) {
+      if (const int32_t at = start + item.get_local_id(1); at < head_dim) body(at);
     }
   }
 
@@ -93,12 +93,12 @@ template <class T, class Width> struct Attend {
   // of a KV head writes the same ones, and then reads its own.
   static void prepare(Item item, Shared& shared, const T* q, int32_t heads, const T* k, const T* v, const T* q_gain,
                       const T* k_gain, const float* cos, const float* sin, T* slot, const Shape& shape) {
-    const int32_t features = shape.features;
-    const auto head = [&](int h) { return h < kHeads ? q + std::min(h, heads - 1) * features : k; };
+    const int32_t head_dim = shape.head_dim;
+    const auto head = [&](int h) { return h < kHeads ? q + std::min(h, heads - 1) * head_dim : k; };
     float factors[kHeads + 1] = {};  // of the queries' norms, and of the key's
     if (shape.eps[0] >= 0 || shape.eps[1] >= 0) {
 #pragma unroll 4
-      for (int32_t at = item.get_local_id(1); at < features; at += item.get_local_range(1)) {
+      for (int32_t at = item.get_local_id(1); at < head_dim; at += item.get_local_range(1)) {
         unrolled<kHeads + 1>(
             [&](int h) { factors[h] = sycl::fma(float(head(h)[at]), float(head(h)[at]), factors[h]); });
       }
@@ -106,9 +106,9 @@ template <class T, class Width> struct Attend {
     }
     unrolled<kHeads + 1>([&](int h) {
       const float eps = shape.eps[h == kHeads];
-      factors[h] = eps >= 0 ? sycl::rsqrt(sycl::fma(factors[h], shape.inverse_features, eps)) : 1.0f;
+      factors[h] = eps >= 0 ? sycl::rsqrt(sycl::fma(factors[h], shape.inverse_head_dim, eps)) : 1.0f;
     });
-    each_feature(item, features, [&](int32_t at) {
+    each_feature(item, head_dim, [&](int32_t at) {
       const Blend<T> blend(at, cos, sin, shape.rotation);
       float own[kHeads + 1], other[kHeads + 1];
       unrolled<kHeads + 1>([&](int h) { own[h] = head(h)[blend.own], other[h] = head(h)[blend.other]; });
@@ -141,7 +141,7 @@ template <class T, class Width> struct Attend {
   static void add(Item item, Softmax& softmax, Shared& shared, Part (&k)[kKeys], Part (&v)[kKeys], const Keys& keys,
                   const Keys& next, const Shape& shape) {
     float scores[kHeads * kKeys] = {};
-    each_column(item, shape.features, [&](int32_t at, bool is_own) {
+    each_column(item, shape.head_dim, [&](int32_t at, bool is_own) {
       if constexpr (kWidth == 1) keys.load(k, at);
       unrolled<kHeads>([&](int h) {
         const auto query = Pack<float, kWidth>::load(&shared.queries[h][at]);
@@ -173,32 +173,32 @@ template <class T, class Width> struct Attend {
     };
     if constexpr (kWidth > 1) {
       unrolled<kWidth>([&](int i) { unrolled<kHeads>([&](int h) { accumulate(softmax.sums[h][i], h, i); }); });
-      each_column(item, shape.features, [&](int32_t at, bool) { next.load(v, shape.values_offset + at); });
+      each_column(item, shape.head_dim, [&](int32_t at, bool) { next.load(v, shape.values_offset + at); });
     } else {
-      each_column(item, shape.features, [&](int32_t at, bool is_own) {
+      each_column(item, shape.head_dim, [&](int32_t at, bool is_own) {
         keys.load(v, shape.values_offset + at);
         if (is_own) accumulate(shared.sums[0][at], 0, 0);
       });
     }
   }
 
-  // Joins the lines' softmaxes into the piece's result, or into y where there is one piece.
+  // Joins the lines' softmaxes into the split's result, or into y where there is one split.
   static void join(Item item, const Softmax& softmax, Shared& shared, float* partials, T* y, const Shape& shape) {
-    const int32_t line = item.get_local_id(0), height = item.get_local_range(0), features = shape.features;
+    const int32_t line = item.get_local_id(0), height = item.get_local_range(0), head_dim = shape.head_dim;
     unrolled<kHeads>([&](int h) {
       if constexpr (kWidth > 1) {
-        each_column(item, features, [&](int32_t at, bool is_own) {
+        each_column(item, head_dim, [&](int32_t at, bool is_own) {
           if (is_own)
             Pack<float, kWidth>::of([&](int i) {
               return softmax.sums[h][i];
-            }).store(&shared.sums[h][line * features + at]);
+            }).store(&shared.sums[h][line * head_dim + at]);
         });
       }
       if (item.get_local_id(1) == 0) shared.peaks[h][line] = softmax.peak[h], shared.totals[h][line] = softmax.total[h];
     });
     synchronise(item);
     const Job job(item, kHeads, shape);
-    each_feature(item, features, [&](int32_t at) {
+    each_feature(item, head_dim, [&](int32_t at) {
       float peak[kHeads], total[kHeads] = {}, sum[kHeads] = {};
       unrolled<kHeads>([&](int h) { peak[h] = kLowest; });
 #pragma unroll 2
@@ -210,19 +210,19 @@ template <class T, class Width> struct Attend {
         unrolled<kHeads>([&](int h) {
           const float weight = exp_of_nonpositive<T, kWidth>(shared.peaks[h][other] - peak[h]);
           total[h] = sycl::fma(weight, shared.totals[h][other], total[h]);
-          sum[h] = sycl::fma(weight, shared.sums[h][other * features + at], sum[h]);
+          sum[h] = sycl::fma(weight, shared.sums[h][other * head_dim + at], sum[h]);
         });
       }
       unrolled<kHeads>([&](int h) {
         if (h >= job.heads) return;
-        if (shape.pieces.count.value == 1) {
-          y[job.row * shape.y_step + (job.first_head + h) * features + at] = T(quotient(sum[h], total[h]));
+        if (shape.splits.count.value == 1) {
+          y[job.row * shape.y_step + (job.first_head + h) * head_dim + at] = T(quotient(sum[h], total[h]));
           return;
         }
-        const int32_t number = (job.row * shape.heads() + job.first_head + h) * shape.pieces.count.value + job.piece;
-        float* const partial = partials + int64_t(number) * (features + kStatistics);
+        const int32_t number = (job.row * shape.heads() + job.first_head + h) * shape.splits.count.value + job.split;
+        float* const partial = partials + int64_t(number) * (head_dim + kStatistics);
         partial[at] = sum[h];
-        if (at == 0) partial[features] = peak[h], partial[features + 1] = total[h];
+        if (at == 0) partial[head_dim] = peak[h], partial[head_dim + 1] = total[h];
       });
     });
   }
@@ -232,32 +232,32 @@ template <class T, class Width> struct Attend {
   }
 
   static void run(Item item, const T* q, const T* k, const T* v, const T* q_gain, const T* k_gain, const float* cos,
-                  const float* sin, T* cache, const uint8_t* mask, const int32_t* clock, float* partials, T* y,
+                  const float* sin, T* cache, const uint8_t* mask, const int32_t* position, float* partials, T* y,
                   Shape shape) {
     auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group());
-    const int32_t features = shape.features, height = item.get_local_range(0), token = *clock;
+    const int32_t head_dim = shape.head_dim, height = item.get_local_range(0), token = *position;
     const Job job(item, kHeads, shape);
-    const Pieces::Span span = shape.pieces.at(token);
-    const int32_t begin = span.begin + job.piece * span.length, end = std::min(begin + span.length, span.newest + 1);
+    const KvSplits::Span span = shape.splits.at(token);
+    const int32_t begin = span.begin + job.split * span.length, end = std::min(begin + span.length, span.newest + 1);
     if (begin >= end || span.newest >= shape.capacity) return;
 
-    cache += int64_t(job.row * shape.kv_heads.value + job.kv_head) * shape.capacity * features;
+    cache += int64_t(job.row * shape.kv_heads.value + job.kv_head) * shape.capacity * head_dim;
     mask += job.row * shape.mask_step;
     const Rotation& rotation = shape.rotation;
     const int64_t angles = job.row * rotation.row_step + (token - rotation.first_token) * rotation.token_step;
-    prepare(item, shared, q + job.row * shape.q_step + job.first_head * features, job.heads,
-            k + job.row * shape.k_step + job.kv_head * features, v + job.row * shape.v_step + job.kv_head * features,
+    prepare(item, shared, q + job.row * shape.q_step + job.first_head * head_dim, job.heads,
+            k + job.row * shape.k_step + job.kv_head * head_dim, v + job.row * shape.v_step + job.kv_head * head_dim,
             q_gain, k_gain, cos + angles, sin + angles,
-            end > span.newest ? cache + int64_t(span.newest) * features : nullptr, shape);
+            end > span.newest ? cache + int64_t(span.newest) * head_dim : nullptr, shape);
     synchronise(item);
 
     Softmax softmax;
     unrolled<kHeads>([&](int h) { softmax.peak[h] = kLowest; });
     const auto keys_from = [&](int32_t start) {
       const int32_t first = start + item.get_local_id(0);
-      Keys keys{cache + int64_t(first) * features, height * features, 0};
+      Keys keys{cache + int64_t(first) * head_dim, height * head_dim, 0};
       unrolled<kKeys>([&](int u) { keys.seen |= (first + u * height < end) << u; });
-      const int32_t number = first + shape.pieces.first_token;
+      const int32_t number = first + shape.splits.first_token;
       if (number >= shape.mask_length) return keys;
       unrolled<kKeys>([&](int u) {
         const int32_t own = number + u * height;
@@ -268,7 +268,7 @@ template <class T, class Width> struct Attend {
     Keys keys = keys_from(begin);
     Part own_keys[kKeys], own_values[kKeys];
     if constexpr (kWidth > 1) {
-      each_column(item, features,
+      each_column(item, head_dim,
                   [&](int32_t at, bool) { keys.load(own_keys, at), keys.load(own_values, shape.values_offset + at); });
     }
 #pragma nounroll

@@ -1,10 +1,10 @@
-// Joins the pieces' softmaxes.
+// Joins the splits' softmaxes.
 #pragma once
 #include "problem.hpp"
 
 namespace attention {
 
-// A softmax over some of the pieces, for one feature.
+// A softmax over some of the splits, for one feature.
 struct Merged {
   float sum = 0, peak = kLowest, total = 0;
 
@@ -20,31 +20,31 @@ struct Merged {
   }
 };
 
-// A work-group takes kLanes features of a head. Each of its lines takes kBatch pieces at a time.
+// A work-group takes kLanes features of a head. Each of its lines takes kBatch splits at a time.
 template <class T> struct Merge {
   static constexpr int kLanes = 16, kMaxHeight = 8, kBatch = 9;
 
-  static void run(Item item, const float* partials, const int32_t* clock, T* y, Shape shape, Divisor heads,
+  static void run(Item item, const float* partials, const int32_t* position, T* y, Shape shape, Divisor heads,
                   Divisor across) {
     auto& lines = *sycl::ext::oneapi::group_local_memory_for_overwrite<float[3][kMaxHeight][kLanes]>(item.get_group());
     const int32_t lane = item.get_local_id(1), line = item.get_local_id(0), height = item.get_local_range(0);
     const auto by_feature = across.divide(group_number(item));
     const auto by_head = heads.divide(by_feature.quotient);
-    const int32_t features = shape.features, step = features + kStatistics;
-    const int32_t start = by_feature.remainder * kLanes, at = std::min(start, features - kLanes) + lane;
-    const Pieces::Span span = shape.pieces.at(*clock);
+    const int32_t head_dim = shape.head_dim, step = head_dim + kStatistics;
+    const int32_t start = by_feature.remainder * kLanes, at = std::min(start, head_dim - kLanes) + lane;
+    const KvSplits::Span span = shape.splits.at(*position);
     const int32_t used = uint32_t(span.newest - span.begin) / uint32_t(span.length) + 1;
-    partials += int64_t(by_feature.quotient) * shape.pieces.count.value * step;
+    partials += int64_t(by_feature.quotient) * shape.splits.count.value * step;
     Merged merged;
 #pragma nounroll
     for (int32_t first = line * kBatch; first < used; first += height * kBatch) {
-      Merged pieces[kBatch];
+      Merged splits[kBatch];
       unrolled<kBatch>([&](int i) {
         const float* const partial = partials + std::min(first + i, used - 1) * step;
         const float counts = first + i < used;  // a factor, as a branch would make each load wait for the last
-        pieces[i] = {partial[at] * counts, partial[features], partial[features + 1] * counts};
+        splits[i] = {partial[at] * counts, partial[head_dim], partial[head_dim + 1] * counts};
       });
-      merged.add<T>(pieces);
+      merged.add<T>(splits);
     }
     if (used > kBatch && height > 1) {
       lines[0][line][lane] = merged.sum, lines[1][line][lane] = merged.peak, lines[2][line][lane] = merged.total;
@@ -55,7 +55,7 @@ template <class T> struct Merge {
       merged.add<T>(others);
     }
     if (line == 0 && at >= start)
-      y[by_head.quotient * shape.y_step + by_head.remainder * features + at] = T(quotient(merged.sum, merged.total));
+      y[by_head.quotient * shape.y_step + by_head.remainder * head_dim + at] = T(quotient(merged.sum, merged.total));
   }
 };
 

@@ -5,14 +5,14 @@
 
 namespace attention {
 
-constexpr int kMaxFeatures = 256, kGroup = 128;
+constexpr int kMaxHeadDim = 256, kGroup = 128;
 constexpr int kNarrowLanes = 16;  // at most. It is the smallest head, so a narrow team always has whole columns.
 constexpr float kLowest = std::numeric_limits<float>::lowest(), kNever = -std::numeric_limits<float>::infinity();
 
-// The keys that a token sees, as slots of the cache, and their division into pieces.
-struct Pieces {
+// The keys that a token sees, as slots of the cache, and their division into splits.
+struct KvSplits {
   int32_t first_token;          // the token in slot 0
-  int32_t window, step, least;  // a piece's length is a multiple of `step`, and at least `least`
+  int32_t window, step, least;  // a split's length is a multiple of `step`, and at least `least`
   Divisor count;
 
   struct Span {
@@ -35,17 +35,17 @@ struct Rotation {
 };
 
 struct Shape {
-  Pieces pieces;
+  KvSplits splits;
   Rotation rotation;
   Divisor bundles, kv_heads;
-  int32_t heads_per_kv, features, capacity, mask_length;
+  int32_t heads_per_kv, head_dim, capacity, mask_length;
   int64_t q_step, k_step, v_step, y_step, mask_step, values_offset;
-  float inverse_features, scale, cap, eps[2], gain_shift[2];  // of q's norm and of k's. A negative eps means none.
+  float inverse_head_dim, scale, cap, eps[2], gain_shift[2];  // of q's norm and of k's. A negative eps means none.
 
   int32_t heads() const { return heads_per_kv * kv_heads.value; }
 };
 
-// A piece's result for one head is its weighted sum of values, its largest score, and its sum of weights.
+// A split's result for one head is its weighted sum of values, its largest score, and its sum of weights.
 constexpr int kStatistics = 2;
 
 }  // namespace attention

@@ -118,5 +118,7 @@ void dequantize(Queue& queue, const Tensor& codes, const Tensor& scales, const T
   });
 }
 XPU_OPS_EXPORT(dequantize);
+XPU_OPS_CONSTANT(GROUP_STEP, kRun);
+XPU_OPS_CONSTANT(CODE_BLOCK, 2 * kRun);
 
 }  // namespace dequantize

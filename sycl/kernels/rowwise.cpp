@@ -2,6 +2,7 @@
 //   y = residual + cap(scale * n[order])        n = x, or its RMS norm
 // Each part is optional. A team takes a row, an element at a time: the few rows are in the cache.
 #include "../common/cap.hpp"
+#include "../common/fused_norm.hpp"
 #include "../common/reduce.hpp"
 
 namespace rowwise {
@@ -45,10 +46,9 @@ template <class T> struct Rowwise {
   }
 };
 
-// x, `residual` and y are [rows, n]. `order` is a contiguous int32 permutation. A negative `eps` means no norm, and a
-// `cap` of 0 no cap.
-void rowwise(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& order, const Tensor& residual,
-             const Output& y, double eps, double gain_shift, double scale, double cap) {
+// x, `residual` and y are [tokens, n]. `order` is a contiguous int32 permutation. A `cap` of 0 is none.
+void rowwise(Queue& queue, const Tensor& x, const Output& y, const FusedNorm& norm, const Tensor& order, double scale,
+             double cap, const Tensor& residual) {
   if (order && (order.dtype != DType::Int32 || order.stride(-1) > 1)) {
     throw std::invalid_argument("expected a contiguous int32 order");
   }
@@ -57,14 +57,14 @@ void rowwise(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& or
   shape.residual_step = residual.stride(-2);
   shape.y_step = y.stride(-2);
   shape.inverse_length = 1.0 / x.size(-1);
-  shape.eps = eps;
-  shape.gain_shift = gain_shift;
+  shape.eps = norm.eps;
+  shape.gain_shift = norm.shift;
   shape.scale = scale;
   shape.cap = cap;
   const auto teams = Teams<kColumns>::of(queue, x.size(-2), x.size(-1));
   with_float(x.dtype, [&](auto type) {
     using T = TYPE_OF(type);
-    launch<Rowwise<T>>(queue, teams.grid(), x.as<const T>(), gain.as<const T>(), order.as<const int32_t>(),
+    launch<Rowwise<T>>(queue, teams.grid(), x.as<const T>(), norm.gain.as<const T>(), order.as<const int32_t>(),
                        residual.as<const T>(), y.as<T>(), shape, teams);
   });
 }

@@ -113,7 +113,7 @@ inline Best highest_peak(Item item, const Combs<uint32_t>& combs, int32_t count)
 }
 
 // Hands the row's token to the next step and to the host, which gets -1 where there is no distribution to draw from.
-inline void emit(Item item, int64_t token, uint8_t* marks, int64_t* tokens, int64_t* host_tokens, int32_t* clock,
+inline void emit(Item item, int64_t token, uint8_t* marks, int64_t* tokens, int64_t* host_tokens, int32_t* position,
                  const Shape& shape) {
   const int32_t row = group_number(item);
   if (item.get_local_id(1) != 0) return;
@@ -121,14 +121,14 @@ inline void emit(Item item, int64_t token, uint8_t* marks, int64_t* tokens, int6
   tokens[row] = token < 0 ? 0 : token;
   host_tokens[row] = token;
   if (marks && uint64_t(token) < uint64_t(shape.vocabulary)) marks[int64_t(row) * shape.vocabulary + token] |= kSeen;
-  if (row == 0) *clock = shape.length;
+  if (row == 0) *position = shape.length;
 }
 
 struct Greedy {
-  static void run(Item item, uint32_t* all_combs, uint8_t* marks, int64_t* tokens, int64_t* host_tokens, int32_t* clock,
-                  Shape shape) {
+  static void run(Item item, uint32_t* all_combs, uint8_t* marks, int64_t* tokens, int64_t* host_tokens,
+                  int32_t* position, Shape shape) {
     const Best best = highest_peak(item, {all_combs, group_number(item), shape.combs}, shape.combs);
-    emit(item, best.token, marks, tokens, host_tokens, clock, shape);
+    emit(item, best.token, marks, tokens, host_tokens, position, shape);
   }
 };
 
@@ -249,14 +249,14 @@ struct Draw {
   };
 
   static void run(Item item, float* scores, const float* noise, uint32_t* all_combs, uint8_t* marks, int64_t* tokens,
-                  int64_t* host_tokens, int32_t* clock, Shape shape) {
+                  int64_t* host_tokens, int32_t* position, Shape shape) {
     auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group());
     const int32_t number = group_number(item), lane = item.get_local_id(1), lanes = item.get_local_range(1);
     scores += int64_t(number) * shape.vocabulary;
     noise += int64_t(number) * shape.vocabulary;
     const Combs<uint32_t> combs(all_combs, number, shape.combs);
     const float highest = score_of(highest_peak(item, combs, shape.combs).key);
-    if (!sycl::isfinite(highest)) return emit(item, -1, marks, tokens, host_tokens, clock, shape);
+    if (!sycl::isfinite(highest)) return emit(item, -1, marks, tokens, host_tokens, position, shape);
     Row row{item, shared, combs, scores, lane, lanes, shape.combs, shape.vocabulary, highest};
 
     // One loop, so that the select's code exists once. At least k tokens reach the k-th highest peak.
@@ -283,7 +283,7 @@ struct Draw {
       const float odds = row.odds(key);
       if (odds > 0 && odds >= shape.min_p) own.offer(key_of(odds / noise[token]), token);
     });
-    emit(item, best_in_group<1>(item, own).token, marks, tokens, host_tokens, clock, shape);
+    emit(item, best_in_group<1>(item, own).token, marks, tokens, host_tokens, position, shape);
     if (!shape.writes_scores) return;
     for (int32_t token = lane; token < shape.vocabulary; token += lanes) {
       const uint32_t key = key_of(scores[token]);
@@ -292,14 +292,43 @@ struct Draw {
   }
 };
 
-// `logits` is [rows, vocabulary]. `scores`, `noise` and `marks` are contiguous and of that shape; without noise the
-// choice is greedy, and without marks no token has any. `combs` is int32 [rows, 3, ceil(vocabulary / 32)]. The choices
-// go to `tokens` and to the int64s at `host_tokens`, which the device must be able to write, and `length` to `clock`.
-// With `writes_scores`, `scores` end as transformers' processors would leave them.
-void sample(Queue& queue, const Tensor& logits, const Output& scores, const Tensor& noise, const Tensor& marks,
-            const Output& combs, const Output& tokens, const Output& clock, int64_t host_tokens, int64_t length,
-            int64_t finished, int64_t pad, double penalty, bool bans_stops, double temperature, int64_t top_k,
-            double top_p, double min_p, bool writes_scores) {
+struct Rules {
+  double penalty, temperature;
+  int64_t top_k;
+  double top_p, min_p;
+  XPU_OPS_FIELDS(penalty, temperature, top_k, top_p, min_p);
+};
+
+// `scores`, `noise` and `marks` are contiguous and shaped as the logits.
+struct Workspace {
+  Output scores;
+  Tensor noise;        // without it the choice is greedy
+  Tensor marks;        // without them no token has any
+  Output combs;        // int32 [batch, 3, ceil(vocabulary / kTeeth)]
+  bool writes_scores;  // whether `scores` must end as transformers' processors would leave them
+  XPU_OPS_FIELDS(scores, noise, marks, combs, writes_scores);
+};
+
+struct Progress {
+  int64_t cached;    // tokens in the KV cache
+  int64_t finished;  // a bit for each sequence that gets `pad`
+  int64_t pad;
+  bool bans_stops;
+  XPU_OPS_FIELDS(cached, finished, pad, bans_stops);
+};
+
+struct Results {
+  Output tokens;
+  int64_t host_tokens;  // the address of int64s on the host that the device can write
+  Output position;      // gets Progress::cached
+  XPU_OPS_FIELDS(tokens, host_tokens, position);
+};
+
+// `logits` is [batch, vocabulary].
+void sample(Queue& queue, const Tensor& logits, const Rules& rules, const Progress& progress, const Workspace& work,
+            const Results& results) {
+  const Tensor &scores = work.scores, &noise = work.noise, &marks = work.marks, &combs = work.combs;
+  const Tensor &tokens = results.tokens, &position = results.position;
   const uint32_t rows = logits.size(-2);
   if (logits.size(-1) < 1 || logits.size(-1) > 1 << kTokenBits || rows > 32) {
     throw std::invalid_argument("expected at most 32 rows of 1 to 2^24 logits, got " + std::to_string(rows) + " of " +
@@ -308,17 +337,17 @@ void sample(Queue& queue, const Tensor& logits, const Output& scores, const Tens
   Shape shape{};
   shape.vocabulary = logits.size(-1);
   shape.combs = ceil_div(shape.vocabulary, kTeeth);
-  shape.top_k = top_k < shape.vocabulary ? top_k : 0;
-  shape.length = checked_count(length, "tokens");
+  shape.top_k = rules.top_k < shape.vocabulary ? rules.top_k : 0;
+  shape.length = checked_count(progress.cached, "tokens");
   shape.logits_step = logits.stride(-2);
-  shape.pad = pad;
-  shape.finished = finished;
-  shape.penalty = penalty;
-  shape.inverse_temperature = 1 / temperature;
-  shape.top_p = top_p;
-  shape.min_p = min_p;
-  shape.bans_stops = bans_stops;
-  shape.writes_scores = writes_scores;
+  shape.pad = progress.pad;
+  shape.finished = progress.finished;
+  shape.penalty = rules.penalty;
+  shape.inverse_temperature = 1 / rules.temperature;
+  shape.top_p = rules.top_p;
+  shape.min_p = rules.min_p;
+  shape.bans_stops = progress.bans_stops;
+  shape.writes_scores = work.writes_scores;
 
   const bool is_gpu = queue.device.is_gpu;
   const uint32_t few_lanes = is_gpu ? 32 : kCpuLanes;  // a row has few combs, and small groups spread them widely
@@ -329,14 +358,18 @@ void sample(Queue& queue, const Tensor& logits, const Output& scores, const Tens
                      scores.as<float>(), combs.as<uint32_t>(), shape);
   });
   const Grid grid{rows, 1, is_gpu ? std::min(kMaxGroup, queue.device.max_group) : kCpuLanes};
-  int64_t* const on_host = reinterpret_cast<int64_t*>(host_tokens);
+  int64_t* const on_host = reinterpret_cast<int64_t*>(results.host_tokens);
   if (!noise) {
     return launch<Greedy>(queue, grid, combs.as<uint32_t>(), marks.as<uint8_t>(), tokens.as<int64_t>(), on_host,
-                          clock.as<int32_t>(), shape);
+                          position.as<int32_t>(), shape);
   }
   launch<Draw>(queue, grid, scores.as<float>(), noise.as<const float>(), combs.as<uint32_t>(), marks.as<uint8_t>(),
-               tokens.as<int64_t>(), on_host, clock.as<int32_t>(), shape);
+               tokens.as<int64_t>(), on_host, position.as<int32_t>(), shape);
 }
 XPU_OPS_EXPORT(sample);
+XPU_OPS_CONSTANT(MAX_VOCABULARY, 1 << kTokenBits);
+XPU_OPS_CONSTANT(COMB_TEETH, kTeeth);
+XPU_OPS_CONSTANT(MARK_SEEN, kSeen);
+XPU_OPS_CONSTANT(MARK_STOP, kStop);
 
 }  // namespace sample

@@ -261,4 +261,6 @@ void tvd_logits_backward(Queue& queue, const Tensor& grad, const Tensor& p, cons
 }
 XPU_OPS_EXPORT(tvd_logits_backward);
 
+XPU_OPS_CONSTANT(TVD_ROW_STATS, sizeof(RowStats) / sizeof(float));
+
 }  // namespace tvd_logits

@@ -32,17 +32,16 @@ struct Scratch {
 // One call's arguments. It keeps the copies that it makes.
 class Arguments {
  public:
-  Value values[kMaxArity];
+  Value values[kMaxValues];
   int64_t elements = 0;  // of the largest tensor
 
   Arguments(const Entry& entry, PyObject* const* objects, Py_ssize_t count, bool may_copy) {
-    if (count != entry.arity) {
-      throw std::logic_error("expected " + std::to_string(entry.arity) + " arguments, got " + std::to_string(count));
+    const Py_ssize_t arity = entry.parameters.size();
+    if (count != arity) {
+      throw std::logic_error("expected " + std::to_string(arity) + " arguments, got " + std::to_string(count));
     }
     first_ = objects[0];
-    for (int i = 0; i < entry.arity; ++i) {
-      values[i] = convert(objects[i], entry.is_output[i] ? "an output" : may_copy ? nullptr : "a recorded tensor");
-    }
+    for (int i = 0; i < arity; ++i) flatten(entry.parameters[i], objects[i], may_copy);
   }
 
   // On the device of the first argument.
@@ -57,6 +56,30 @@ class Arguments {
   }
 
  private:
+  void flatten(const Parameter& parameter, PyObject* object, bool may_copy) {
+    if (filled_ == kMaxValues) throw std::logic_error("the entry point has too many arguments");
+    Value& value = values[filled_++];
+    if (parameter.kind == Parameter::kRecord) {
+      value = int64_t(object != Py_None);
+      if (object == Py_None) return;
+      for (const Parameter& field : parameter.parts) {
+        flatten(field, keep(PyObject_GetAttr(object, static_cast<PyObject*>(field.key))), may_copy);
+      }
+    } else if (parameter.kind == Parameter::kList) {
+      const Py_ssize_t count = PyTuple_Size(object), most = parameter.parts.size();
+      if (count < 0) throw PythonError{};
+      if (count > most) {
+        throw std::invalid_argument("expected at most " + std::to_string(most) + " items, got " +
+                                    std::to_string(count));
+      }
+      value = int64_t(count);
+      for (Py_ssize_t i = 0; i < count; ++i) flatten(parameter.parts[i], PyTuple_GetItem(object, i), may_copy);
+    } else {
+      const bool is_output = parameter.kind == Parameter::kOutput;
+      value = convert(object, is_output ? "an output" : may_copy ? nullptr : "a recorded tensor");
+    }
+  }
+
   // `pinned` names a tensor that may not be copied, or is null.
   Value convert(PyObject* object, const char* pinned) {
     if (object == Py_None) return Tensor{};
@@ -103,9 +126,10 @@ class Arguments {
     return tensor;
   }
 
-  PyObject* keep(PyObject* tensor) { return kept_.emplace_back(own(tensor)).get(); }
+  PyObject* keep(PyObject* object) { return kept_.emplace_back(own(object)).get(); }
 
   PyObject* first_;
+  int filled_ = 0;
   int64_t place_ = 0;
   std::vector<Object> kept_;
 };

@@ -27,17 +27,11 @@ PyObject* raise_fault(PyObject*, PyObject* device) {
   return guarded("check_errors", [&] { raise_if_reported(*device_at(device).fault, /*is_late=*/true); });
 }
 
-// set_storage_layout(the fields of StorageLayout), or with no arguments to forget it
-PyObject* set_storage_layout(PyObject*, PyObject* offsets) {
-  reader->storage_layout.reset();
-  if (PyTuple_Size(offsets) == 0) Py_RETURN_NONE;
-  StorageLayout layout;
-  if (!PyArg_ParseTuple(offsets, "nnnn", &layout.impl_in_object, &layout.storage_in_impl, &layout.data_in_storage,
-                        &layout.bytes_in_storage)) {
-    return nullptr;
+void intern_names(std::vector<Parameter>& parameters) {
+  for (Parameter& parameter : parameters) {
+    parameter.key = own(PyUnicode_InternFromString(parameter.name.c_str())).release();
+    intern_names(parameter.parts);
   }
-  reader->storage_layout = layout;
-  Py_RETURN_NONE;
 }
 
 // A recorder is a capsule.
@@ -91,7 +85,6 @@ PyMethodDef fast_method(const char* name, PyObject* (*function)(PyObject*, Objec
 }
 
 PyMethodDef methods[] = {{"raise_fault", raise_fault, METH_O, nullptr},
-                         {"set_storage_layout", set_storage_layout, METH_VARARGS, nullptr},
                          {"new_recorder", new_recorder, METH_O, nullptr},
                          fast_method("record", record),
                          fast_method("replay", replay),
@@ -106,13 +99,15 @@ PyMODINIT_FUNC PyInit_kernels() try {
   Object module = own(PyModule_Create(&definition));
   const auto add = [&](const char* name, const Object& value) {
     if (PyObject_HasAttrString(module.get(), name)) {
-      PyErr_Format(PyExc_ImportError, "xpu_ops was built with two functions named %s", name);
+      PyErr_Format(PyExc_ImportError, "xpu_ops was built with two things named %s", name);
       throw PythonError{};
     }
     if (PyModule_AddObjectRef(module.get(), name, value.get())) throw PythonError{};
   };
   add("Device", DeviceObject::new_type());
+  for (const auto& [name, value] : constants()) add(name, own(PyLong_FromLongLong(value)));
   for (size_t i = 0; i < entries().size(); ++i) {
+    intern_names(entries()[i].parameters);
     auto* method = new PyMethodDef(fast_method(entries()[i].name, call_entry));  // lives as long as Python
     add(method->ml_name, own(PyCFunction_New(method, own(PyLong_FromSize_t(i)).get())));
   }

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <iterator>
 #include <memory>
-#include <optional>
 
 #include "../common/tensor.hpp"
 
@@ -54,21 +53,6 @@ struct Api {
 };
 }  // namespace dlpack
 
-// Where torch keeps a tensor's storage, as byte offsets that runtime/private.py has found in this process. To ask
-// through Python instead costs a sixth of a small call.
-struct StorageLayout {
-  Py_ssize_t impl_in_object, storage_in_impl, data_in_storage, bytes_in_storage;
-
-  bool holds(PyObject* object, const void* first, int64_t bytes) const {
-    const uintptr_t storage = word(word(reinterpret_cast<uintptr_t>(object) + impl_in_object) + storage_in_impl);
-    const uintptr_t start = storage ? word(storage + data_in_storage) : 0;
-    return start && reinterpret_cast<uintptr_t>(first) + bytes <= start + word(storage + bytes_in_storage);
-  }
-
- private:
-  static uintptr_t word(uintptr_t address) { return *reinterpret_cast<const uintptr_t*>(address); }
-};
-
 // Newer torch releases offer DLPack's C interface. With older ones it reads attributes, which is several times slower.
 class TensorReader {
  public:
@@ -81,8 +65,6 @@ class TensorReader {
     PyErr_Clear();
     if (api && api->major == 1) view_ = api->view;
   }
-
-  std::optional<StorageLayout> storage_layout;
 
   PyObject* dtype(DType which) const { return dtypes_[int(which)].get(); }
 
@@ -106,7 +88,6 @@ class TensorReader {
       }
     }
     const int64_t bytes = kDTypeBytes[int(tensor.dtype)];
-    if (storage_layout && storage_layout->holds(object, tensor.data, (last + 1) * bytes)) return;
     const int64_t offset = PyLong_AsLongLong(call(object, storage_offset_).get());
     // A lazy zero, as autograd makes, has a storage of the full size at the null address.
     if (!tensor.data || reinterpret_cast<intptr_t>(tensor.data) == offset * bytes) {

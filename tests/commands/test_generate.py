@@ -13,7 +13,7 @@ import transformers
 import xpu_ops
 from tests.commands.support import XPU_OPS, environment, save_checkpoint, save_gguf, stock_answer
 from xpu_ops import cli
-from xpu_ops.tools import generate
+from xpu_ops.tools.commands import generate
 
 
 def test_it_reports_streams_and_times(command, checkpoint, device):
@@ -34,7 +34,7 @@ def test_quiet_answers_standard_input(stdin, command, checkpoint, device):
 def test_sampling(options, command, checkpoint, device):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint).to(device)
-    with mock.patch("xpu_ops.tools.models.Source.model", return_value=model):  # loading may draw random numbers
+    with mock.patch("xpu_ops.tools.models.ModelChoice.model", return_value=model):  # loading may draw random numbers
         torch.manual_seed(1)
         expected = stock_answer(checkpoint, device, "Hi", tokens=12, model=model, do_sample=True, **options)
         xpu_ops.patch(model)

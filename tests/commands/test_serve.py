@@ -17,7 +17,7 @@ import xpu_ops
 from tests.commands.support import XPU_OPS, environment, stock_answer
 from tests.pages import code_blocks, commands_in
 from tests.support import ROOT
-from xpu_ops.tools import serve
+from xpu_ops.tools.commands import serve
 
 PAGE = ROOT / "docs" / "commands.md"
 needs_server = pytest.mark.skipif(bool(serve.what_is_lacking()), reason=f"needs {serve.what_is_lacking()}")

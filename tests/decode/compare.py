@@ -36,7 +36,7 @@ def padded(device, rows=3, length=9):
 def replays():
     """A list that gets an entry for each step that a plan takes."""
     taken, replay = [], Plan.replay
-    with mock.patch.object(Plan, "replay", lambda plan: taken.append(replay(plan))):
+    with mock.patch.object(Plan, "replay", lambda *arguments: taken.append(replay(*arguments))):
         yield taken
 
 

@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import as_gpu, each_float, same_bits
+from xpu_ops.ops.attention import KvCache, Projections, Rope, Scoring
+from xpu_ops.ops.matmul import FusedNorm
 from xpu_ops.runtime import devices
 from xpu_ops.tools import formulas
 
@@ -41,7 +43,7 @@ def check(
     cap=0.0,
     mask=None,
     first_token=0,
-    pieces=64,
+    splits=64,
 ):
     """`length` tokens are in the cache. Whatever the kernel must not read is NaN."""
     heads, scale, pairs = kv_heads * group, features**-0.5, features // 2 if pairs is None else pairs
@@ -71,15 +73,14 @@ def check(
         return x.to(device, copy=True)
 
     own, y = there(cache), torch.full((rows, widths[0]), torch.nan, dtype=dtype, device=device)
+    new_q, new_k, new_v = there(packed).split(widths, 1)
+    norms = [FusedNorm(gain, 1e-5, 1.0) for gain in there(gains) if normed]
+    position = torch.tensor([length], dtype=torch.int32, device=device)
+    kv = KvCache(own, first_token, position, None if mask is None else there(mask.to(torch.uint8)))
+    rope = Rope(*there(tables), length - 1, layout, is_full_width, is_clockwise) if pairs else None
+    partials = torch.full((rows, splits, heads * (features + 2)), torch.nan, device=device)
     devices.launch(
-        "attention",
-        *(*there(packed).split(widths, 1), y, own, None if mask is None else there(mask.to(torch.uint8))),
-        torch.tensor([length], dtype=torch.int32, device=device),
-        torch.full((rows, pieces, heads * (features + 2)), torch.nan, device=device),
-        *(there(tables) if pairs else (None, None)),
-        *(there(gains) if normed else (None, None)),
-        *(first_token, length - 1, *(1e-5 if normed else -1.0, 1.0) * 2),
-        *(layout, is_full_width, is_clockwise, window, scale, cap),
+        "attention", new_q, y, Projections(new_k, new_v, *norms), kv, rope, Scoring(scale, window, cap), partials
     )
 
     eps, own, newest = torch.finfo(dtype).eps, own.cpu(), length - first_token
@@ -138,10 +139,10 @@ def test_rows_of_one_and_three_tokens_in_memory_full_of_nan(device, mapping):
     assert check(device, length=2, mask=torch.tensor([[0, 0], [1, 1]], dtype=torch.bool)).isfinite().all()
 
 
-@pytest.mark.parametrize("pieces", [1, 2, 64])
-def test_pieces_that_are_all_padding(pieces, device, mapping):
+@pytest.mark.parametrize("splits", [1, 2, 64])
+def test_splits_that_are_all_padding(splits, device, mapping):
     mask = torch.arange(1500).expand(1, -1) >= 1200
-    check(device, rows=1, kv_heads=1, length=1500, mask=mask, pieces=pieces)
+    check(device, rows=1, kv_heads=1, length=1500, mask=mask, splits=splits)
 
 
 @pytest.mark.parametrize("sub_group", [16, pytest.param(32, marks=pytest.mark.slow)])
@@ -171,8 +172,8 @@ def test_rowwise(n, dtype, device, mapping):
     x, residual, gain = (torch.randn(shape).to(device, dtype) for shape in ((3, n + 1), (3, n), (n,)))
     x, order, y = x[:, 1:], torch.randperm(n, device=device).int(), torch.full_like(residual, torch.nan)
     close = {"rtol": torch.finfo(dtype).eps, "atol": 2e-6}
-    devices.launch("rowwise", x, gain, order, residual, y, 1e-5, 1.0, 0.7, 2.0)
+    devices.launch("rowwise", x, y, FusedNorm(gain, 1e-5, 1.0), order, 0.7, 2.0, residual)
     normed = formulas.rms_norm(x.cpu().double(), gain.cpu().double(), 1e-5, "gemma")[:, order.cpu()]
     torch.testing.assert_close(y.cpu().double(), residual.cpu() + 2 * torch.tanh(0.35 * normed), **close)
-    devices.launch("rowwise", x, None, None, None, y, -1.0, 0.0, 3.0, 0.0)
+    devices.launch("rowwise", x, y, None, None, 3.0, 0.0, None)
     torch.testing.assert_close(y.cpu().double(), 3 * x.cpu().double(), **close)

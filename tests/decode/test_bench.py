@@ -9,9 +9,10 @@ import torch
 import xpu_ops
 from tests.hf.tiny import tokens
 from xpu_ops import cli
-from xpu_ops.hf.quantizing import Recipe
-from xpu_ops.tools import bench_decode, llamas
-from xpu_ops.tools.int4_peer import use_torch_int4
+from xpu_ops.hf.checkpoint.quantizing import Recipe
+from xpu_ops.tools.bench import decode as bench_decode
+from xpu_ops.tools.bench import llamas
+from xpu_ops.tools.bench.int4_peer import use_torch_int4
 
 SIZES = (2, 128, 256, 4, 2, 256)
 
@@ -47,7 +48,7 @@ def test_it_counts_what_a_step_reads_and_survives_a_peer(device, tmp_path, capsy
     assert frequencies in (64, 128) and results["xpu_ops"]["token_bytes"] == results["stock"]["token_bytes"]
     assert results["stock, compiled"] == "did not run: RuntimeError: no compiler"
     out = capsys.readouterr().out
-    assert "of roof" in out and "not on the plan" not in out
+    assert "of limit" in out and "not on the plan" not in out
 
 
 @pytest.mark.slow

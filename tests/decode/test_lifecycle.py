@@ -181,7 +181,7 @@ def test_an_adapter_that_is_added_later_applies(models, device, caplog):
     [
         ({"num_beams": 2}, "it searches with beams"),
         ({"prompt_lookup_num_tokens": 2, "eos_token_id": 2}, "it checks an assistant's tokens"),
-        ({"do_sample": True, "num_return_sequences": 3}, "it has 9 rows, and the plan takes 1 to 8"),
+        ({"do_sample": True, "num_return_sequences": 3}, "its batch size is 9, and the plan takes 1 to 8"),
         ({"cache_implementation": "static", "disable_compile": True}, "its cache is a StaticCache"),
         ({"use_cache": False}, "it uses no cache"),
         ({"output_hidden_states": True}, "attentions or hidden states are wanted"),

@@ -19,7 +19,7 @@ def choose(logits, rules, prompt=None, length=0, finished=0, pad=0):
     scores = torch.full(logits.shape, torch.nan, device=logits.device)
     sampler.choose(logits, length, 7, finished, pad, scores)
     tokens = sampler.read()
-    assert (sampler.tokens.tolist(), sampler.clock.item()) == (tokens, 7)
+    assert (sampler.tokens.tolist(), sampler.position.item()) == (tokens, 7)
     return tokens, scores
 
 

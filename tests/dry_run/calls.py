@@ -8,8 +8,9 @@ import torch
 import xpu_ops
 from tests.support import CPU, FLOATS
 from xpu_ops.decode.sampler import Rules, Sampler
+from xpu_ops.ops.attention import KvCache, Projections, Scoring
 from xpu_ops.ops.low_bit import low_bit_embedding
-from xpu_ops.ops.product import Matrix, multiply
+from xpu_ops.ops.matmul import FusedNorm, Weights, matmul
 from xpu_ops.ops.rope import rotate
 from xpu_ops.runtime import devices
 from xpu_ops.tools.formulas import as_list
@@ -72,27 +73,26 @@ def dequantize():
         low_bit_embedding(torch.tensor([1]), codes, scales, None, None, 4, dtype)
 
 
-def product():
+def matmuls():
     for dtype, rows, length, bits in itertools.product(FLOATS, (1, 5), (WIDE, 1 << 16), (0, 4, 8)):
         x, y = torch.ones(rows, length, dtype=dtype), torch.empty(rows, 8, dtype=dtype)
         codes, scales = torch.zeros(8, length * bits // 8, dtype=torch.uint8), torch.ones(8, length // 32).half()
-        matrix = Matrix(codes, scales, bits=bits) if bits else Matrix(torch.ones(8, length, dtype=dtype))
-        multiply(devices.launch, x, [matrix], y)
+        matrix = Weights(codes, scales, bits=bits) if bits else Weights(torch.ones(8, length, dtype=dtype))
+        matmul(devices.launch, x, [matrix], y)
 
 
 def attention():
-    no_norms, clock = (-1.0, 0.0) * 2, torch.zeros(1, dtype=torch.int32)
+    position = torch.zeros(1, dtype=torch.int32)
     for dtype, features in itertools.product(FLOATS, (WIDE, NARROW)):
         q, k, v, y = torch.ones(4, 1, features, dtype=dtype)
         cache, partials = torch.ones(2, 1, 1, 9, features, dtype=dtype), torch.empty(1, 4, features + 2)
-        tensors = (q, k, v, y, cache, None, clock, partials, None, None, None, None)
-        devices.launch("attention", *tensors, 0, 0, *no_norms, "half", False, False, 0, 1.0, 0.0)
+        devices.launch("attention", q, y, Projections(k, v), KvCache(cache, 0, position), None, Scoring(1.0), partials)
 
 
 def rowwise():
     for dtype in FLOATS:
         x, y = torch.ones(2, 2, WIDE, dtype=dtype)
-        devices.launch("rowwise", x, None, None, None, y, 1e-6, 0.0, 1.0, 0.0)
+        devices.launch("rowwise", x, y, FusedNorm(None, 1e-6), None, 1.0, 0.0, None)
 
 
 def sample():
@@ -103,10 +103,10 @@ def sample():
 
 
 def everything(device):
-    rope(), rms_norm(), glu(), tvd(), dequantize(), product(), attention(), rowwise(), sample()
+    rope(), rms_norm(), glu(), tvd(), dequantize(), matmuls(), attention(), rowwise(), sample()
     embedding((*FLOATS, torch.float64) if device.has_fp64 else FLOATS)
     device.is_gpu = False  # a GPU seldom or never takes these ops' narrow kernels, but they are shipped
     try:
-        dequantize(), product()
+        dequantize(), matmuls()
     finally:
         device.is_gpu = True

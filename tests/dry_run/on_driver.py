@@ -174,7 +174,7 @@ def test_a_whole_plan_decodes(card, dispatched, shadows, bits, form):
     step = dispatched()
     assert len(step) == shadow.launches and " ".join(symbols).count(" ".join(step)) == count - 1
     kernels_by_symbol = {kernel.symbol: kernel for kernel in audit_intel.find_kernels(IMAGES)}
-    products = [k for k in map(kernels_by_symbol.get, step) if "Product<" in k.name and form in k.name]
+    products = [k for k in map(kernels_by_symbol.get, step) if "Matmul<" in k.name and form in k.name]
     assert len(products) >= 4 * LAYERS and all(kernel.is_wide for kernel in products)
     assert sum("Draw" in symbol or "Greedy" in symbol for symbol in symbols) == count
 

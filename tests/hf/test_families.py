@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.hf.compare import TOLERANCE, kernels_run, mismatches, observe, patched_copy, rms_error
 from tests.hf.tiny import LAYERS, tiny_model, tokens
 from tests.support import count_launches
-from xpu_ops.hf import rope_probe
+from xpu_ops.hf.probe import rope as rope_probe
 
 # RoPE's layout, the norm's form and the gate's activation. None: the family has no such op.
 FAMILIES = {

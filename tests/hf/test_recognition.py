@@ -300,7 +300,7 @@ def test_a_wrapped_forward_keeps_its_wrapper(device):
         assert launches["rms_norm"] == count
 
 
-class Quantised(torch.Tensor):
+class Quantized(torch.Tensor):
     """A weight whose stored values are not the ones that it stands for."""
 
     @classmethod
@@ -330,10 +330,10 @@ def test_embeddings_that_stay_stock():
     assert_skipped(nn.utils.parametrizations.weight_norm(nn.Embedding(9, WIDTH)), "embedding", "parametrized")
 
 
-def test_a_quantised_embedding_is_never_bypassed(device):
+def test_a_quantized_embedding_is_never_bypassed(device):
     stock, ids = nn.Embedding(9, WIDTH).to(device), torch.tensor([0, 6], device=device)
     model, _ = patched_copy(stock)
-    stock.weight = model.weight = nn.Parameter(stock.weight.detach().as_subclass(Quantised))
+    stock.weight = model.weight = nn.Parameter(stock.weight.detach().as_subclass(Quantized))
     with pytest.warns(RuntimeWarning, match="Embedding runs PyTorch"):
         assert torch.equal(model(ids), stock(ids))
     assert_skipped(stock, "embedding", "its weight is a Quantised")

@@ -90,7 +90,7 @@ def tiny_model(model_type: str, **settings: Any) -> Any:
                 raise ValueError("it does not shrink to a tiny model")
         torch.default_generator.manual_seed(0)
         model = auto.from_config(tiny_config(model_type, **settings)).float().eval()
-        _randomise(model)
+        _randomize(model)
     return model
 
 
@@ -121,7 +121,7 @@ def _shrunk(cls: Any, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _randomise(model: nn.Module) -> None:
+def _randomize(model: nn.Module) -> None:
     """Stock initialisation leaves norm weights at 1 and attention nearly uniform, which would hide a wrong form."""
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:

@@ -15,7 +15,7 @@ from tests.decode.compare import replays
 transformers = pytest.importorskip("transformers")
 
 STORED = Path(__file__).with_name("format_2")
-QUANTISED = ["llama", "qwen3_moe", "gemma4", "q6_k"]
+QUANTIZED = ["llama", "qwen3_moe", "gemma4", "q6_k"]
 LLAMAS = ["patched", "llama", "q6_k"]
 
 
@@ -55,7 +55,7 @@ def require_stock_pickles(case):
         pytest.skip(f"transformers {transformers.__version__} does not open a stock pickle of 5.27: {error!r}")
 
 
-@pytest.mark.parametrize("case", ["patched", *QUANTISED])
+@pytest.mark.parametrize("case", ["patched", *QUANTIZED])
 def test_every_name_in_a_pickle_is_still_there(case):
     with zipfile.ZipFile(STORED / case / "model.pickle") as archive:
         code = archive.read("model/data.pkl")
@@ -63,7 +63,7 @@ def test_every_name_in_a_pickle_is_still_there(case):
     assert len(names) > 5 and all(callable(pkgutil.resolve_name(name.replace(" ", ":"))) for name in names)
 
 
-@pytest.mark.parametrize("case", ["patched", *QUANTISED])
+@pytest.mark.parametrize("case", ["patched", *QUANTIZED])
 def test_a_pickle(case, device, tmp_path):
     require_stock_pickles(case)
     model = torch.load(STORED / case / "model.pickle", weights_only=False).to(device)
@@ -74,7 +74,7 @@ def test_a_pickle(case, device, tmp_path):
     torch.testing.assert_close(model(expected["ids"].to(device)).logits.cpu(), expected["logits"], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", QUANTISED)
+@pytest.mark.parametrize("case", QUANTIZED)
 def test_a_saved_folder(case, device, tmp_path):
     require_its_type(case)
     if transformers.__version__.startswith("4.") and case == "qwen3_moe":
@@ -84,7 +84,7 @@ def test_a_saved_folder(case, device, tmp_path):
     assert_still_saves(model, case, tmp_path)
 
 
-@pytest.mark.parametrize("case", QUANTISED)
+@pytest.mark.parametrize("case", QUANTIZED)
 def test_a_state_dict_loads_into_the_model_that_the_same_call_builds(case, device, tmp_path):
     require_its_type(case)
     if transformers.__version__.startswith("4.") and case == "qwen3_moe":

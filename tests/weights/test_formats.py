@@ -60,7 +60,7 @@ def test_a_format_loads_exactly_and_saves_exactly_or_not_at_all(device, tmp_path
 
 
 @pytest.mark.parametrize(("family", "is_tied", "bits"), [("llama", False, 8), ("gemma2", True, 4), ("gemma3", True, 4)])
-def test_what_we_quantise_comes_back_bit_for_bit(device, tmp_path, family, is_tied, bits):
+def test_what_we_quantize_comes_back_bit_for_bit(device, tmp_path, family, is_tied, bits):
     model = xpu_ops.quantize(tiny_model(family, tie_word_embeddings=is_tied).to(device), bits, skip="k_proj")
     model.generation_config.max_new_tokens = 7
     xpu_ops.unpatch(model)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import xpu_ops
 from tests.hf.tiny import tiny_model, tokens
 from tests.weights.support import assert_generates, assert_same_state, bits_of
-from xpu_ops.weights.gguf_file import read_header
+from xpu_ops.weights.formats.gguf_file import read_header
 
 gguf = pytest.importorskip("gguf")
 Kind = gguf.GGMLQuantizationType

@@ -23,7 +23,7 @@ def linear(x, matrix, bias=None):
 
 
 @each_float
-def test_every_form_dequantises_with_one_rounding(device, mapping, dtype):
+def test_every_form_dequantizes_with_one_rounding(device, mapping, dtype):
     shapes = ((3, 32, 16), (5, 96, 48), (9, 576, 32), (2, 8256, 8256))
     for bits, shift, scale_dtype, (rows, columns, group) in itertools.product(
         (4, 8), SHIFTS, (torch.float16, torch.bfloat16), shapes
@@ -70,8 +70,8 @@ def test_product_and_gradients(device, dtype, tokens):
             assert_as_good(*results)
 
 
-@pytest.mark.parametrize(("tokens", "entry"), [(1, "product"), (8, "product"), (9, "dequantize")])
-def test_few_tokens_dequantise_nothing(device, tokens, entry):
+@pytest.mark.parametrize(("tokens", "entry"), [(1, "matmul"), (8, "matmul"), (9, "dequantize")])
+def test_few_tokens_dequantize_nothing(device, tokens, entry):
     matrix, values = random_matrix(40, 64, 4, shift="offsets", scale_dtype=torch.bfloat16)
     x = torch.randn(tokens, 64, device=device)
     with count_launches() as launches, poisoned():

@@ -12,7 +12,7 @@ from torch import nn
 import xpu_ops
 from tests.hf.tiny import tiny_model, tokens
 from tests.weights.support import assert_same_state, bits_of, low_bit_layers
-from xpu_ops.weights.quantiser import quantise
+from xpu_ops.weights.quantizer import quantize_matrix
 
 GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
 
@@ -46,19 +46,19 @@ def test_the_error_beside_ggufs(device, bits, kind, bound):
     gguf = pytest.importorskip("gguf")
     weight, kind = torch.randn(64, 256) * torch.randn(64, 256).mul(0.3).exp() * 0.02, gguf.GGMLQuantizationType[kind]
     theirs = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), kind), kind))
-    ours = quantise(weight, bits, 32, device).dequantize().cpu()
+    ours = quantize_matrix(weight, bits, 32, device).dequantize().cpu()
     assert (ours - weight).norm() < bound * (theirs - weight).norm()
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_extreme_groups_keep_their_relative_error(device, bits):
     weight = torch.randn(5, 32) * torch.tensor([0, 1e-30, 1e-7, 1e6, 1e30])[:, None]
-    error = quantise(weight, bits, 32, device).dequantize().cpu() - weight
+    error = quantize_matrix(weight, bits, 32, device).dequantize().cpu() - weight
     assert (error.abs().amax(1) <= weight.abs().amax(1) * 3 / 2**bits).all()
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2", "phi3", "gpt2", "mixtral", "olmo"])
-def test_a_family_computes_what_its_dequantised_weights_do(device, ids, family):
+def test_a_family_computes_what_its_dequantized_weights_do(device, ids, family):
     original = tiny_model(family).to(device)
     model = copy.deepcopy(original)
     assert xpu_ops.quantize(model, 8) is model
@@ -165,7 +165,7 @@ def test_lora_trains_and_merges_only_into_ordinary_layers(model, ids):
     assert_close(xpu_ops.dequantize(adapted).merge_and_unload()(ids).logits, expected)
 
 
-def test_an_adapter_is_not_quantised(device):
+def test_an_adapter_is_not_quantized(device):
     peft = pytest.importorskip("peft")
     adapted = peft.get_peft_model(tiny_model("llama").to(device), peft.LoraConfig(r=32, target_modules=["q_proj"]))
     assert set(left_out(xpu_ops.quantize(adapted)).values()) == {"it belongs to an adapter"}

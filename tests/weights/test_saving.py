@@ -204,7 +204,7 @@ def test_saves_at_the_same_time_leave_one_whole_model(device, tmp_path):
     assert not list(tmp_path.glob(".*"))
 
 
-def test_a_part_that_was_quantised_alone_is_saved_as_such(device, tmp_path):
+def test_a_part_that_was_quantized_alone_is_saved_as_such(device, tmp_path):
     model = new_model(device, None)
     xpu_ops.quantize(model.model.layers[1])
     model.save_pretrained(tmp_path)

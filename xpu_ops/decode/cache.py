@@ -15,9 +15,9 @@ class LayerCache:
     """A copy of the last of `length` tokens, given as [rows, kv_heads, tokens, features], in one allocation."""
 
     def __init__(self, keys: Tensor, values: Tensor, length: int, room: int) -> None:
-        rows, heads, tokens, features = keys.shape
+        batch_size, heads, tokens, head_dim = keys.shape
         self.first_token = length - tokens
-        self.memory = keys.new_empty((2, rows, heads, tokens + room, features))
+        self.memory = keys.new_empty((2, batch_size, heads, tokens + room, head_dim))
         self.copies = torch.stack((keys, values), out=self.memory.narrow(3, 0, tokens)).unbind()
 
     def between(self, first: int, end: int) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ops.product import Matrix, Norm
+from ..ops.matmul import FusedNorm, Weights
 
 
 @dataclass(eq=False)
@@ -41,40 +41,40 @@ class Table(NamedTuple):
     width: int
 
 
-class Rotation(NamedTuple):
+class RopeTables(NamedTuple):
     cos: Table
     sin: Table
     layout: str
-    is_full_width: bool
-    is_clockwise: bool
+    full_width: bool
+    clockwise: bool
 
 
 @dataclass(eq=False)
 class Embed(Node):
-    matrix: Matrix
+    matrix: Weights
 
 
 @dataclass(eq=False)
 class Linear(Node):
     x: Slice
-    matrix: Matrix
+    matrix: Weights
     order: Tensor | None
     """The column of x that each stored column multiplies."""
 
 
 @dataclass(eq=False)
-class Normalise(Node):
+class Normalize(Node):
     x: Slice
-    norm: Norm
-    features: int
-    """That are normalised together: the whole row, or a head."""
+    norm: FusedNorm
+    group_width: int
+    """The features that are normalised together: the whole row, or a head."""
 
 
 @dataclass(eq=False)
 class Rotate(Node):
     x: Slice
-    rotation: Rotation
-    features: int
+    rotation: RopeTables
+    head_dim: int
 
 
 @dataclass(eq=False)
@@ -104,7 +104,7 @@ class Heads(NamedTuple):
 
     layer: int
     kv_heads: int
-    features: int
+    head_dim: int
     window: int
     scale: float
     cap: float

@@ -1,17 +1,16 @@
 """Chooses the next tokens on the device, and hands them to the host without stopping the queue."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..ops.checks import shape_error
 from ..runtime import devices
+from ..runtime.library import kernels
 
-# As in sycl/kernels/sample.cpp.
-MAX_VOCABULARY = 1 << 24
-_TEETH = 32
-_SEEN, _STOP = 1, 2
+MAX_VOCABULARY: int = kernels.MAX_VOCABULARY
 
 
 @dataclass(frozen=True)
@@ -29,18 +28,40 @@ class Rules:
     draws: bool = False
     """Otherwise the highest score wins."""
     spared: tuple[int, ...] = (0,)
-    """The first tokens of the prompt, for each row or for all, that the penalty leaves out."""
+    """The first tokens of the prompt, for each sequence or for all, that the penalty leaves out."""
+
+
+# sycl/kernels/sample.cpp reads the fields of these records, and of `Rules`, by name.
+class _Progress(NamedTuple):
+    cached: int
+    finished: int
+    pad: int
+    bans_stops: bool
+
+
+class _Workspace(NamedTuple):
+    scores: Tensor
+    noise: Tensor | None
+    marks: Tensor | None
+    combs: Tensor
+    writes_scores: bool
+
+
+class _Results(NamedTuple):
+    tokens: Tensor
+    host_tokens: int
+    position: Tensor
 
 
 class Sampler:
-    def __init__(self, rows: int, vocabulary: int, device: torch.device) -> None:
-        self.tokens = torch.zeros(rows, dtype=torch.int64, device=device)
-        self.clock = torch.zeros(1, dtype=torch.int32, device=device)
+    def __init__(self, batch_size: int, vocabulary: int, device: torch.device) -> None:
+        self.tokens = torch.zeros(batch_size, dtype=torch.int64, device=device)
+        self.position = torch.zeros(1, dtype=torch.int32, device=device)
         """How many tokens come before those in `tokens`."""
-        self._scores, self._noise = torch.empty(2, rows, vocabulary, dtype=torch.float32, device=device)
-        self._combs = torch.empty(rows, 3, -(-vocabulary // _TEETH), dtype=torch.int32, device=device)
+        self._scores, self._noise = torch.empty(2, batch_size, vocabulary, dtype=torch.float32, device=device)
+        self._combs = torch.empty(batch_size, 3, -(-vocabulary // kernels.COMB_TEETH), dtype=torch.int32, device=device)
         is_gpu = device.type != "cpu"
-        self._on_host = torch.zeros(rows, dtype=torch.int64, device="cpu", pin_memory=is_gpu)
+        self._on_host = torch.zeros(batch_size, dtype=torch.int64, device="cpu", pin_memory=is_gpu)
         self._chosen = torch.get_device_module(device).Event() if is_gpu else None
         self._stream: torch.Stream | None = None
         self._rules = Rules()
@@ -56,38 +77,37 @@ class Sampler:
             self._stream = stream
         self._rules, self._marks = rules, None
         if rules.penalty != 1 or rules.stops:
-            rows, vocabulary = self._scores.shape
-            marks = torch.zeros(rows, vocabulary + 1, dtype=torch.uint8, device=device)
+            batch_size, vocabulary = self._scores.shape
+            marks = torch.zeros(batch_size, vocabulary + 1, dtype=torch.uint8, device=device)
             if rules.penalty != 1:  # spared tokens, and ids that have no logit, go to the spare column
                 spared = torch.tensor(rules.spared, device=device)[:, None]
                 ids = prompt.long().masked_fill(torch.arange(prompt.shape[1], device=device) < spared, vocabulary)
-                marks.scatter_(1, ids.clamp(max=vocabulary), _SEEN)
+                marks.scatter_(1, ids.clamp(max=vocabulary), kernels.MARK_SEEN)
             for stop in rules.stops:
                 if 0 <= stop < vocabulary:
-                    marks[:, stop].bitwise_or_(_STOP)
+                    marks[:, stop].bitwise_or_(kernels.MARK_STOP)
             self._marks = marks[:, :vocabulary].contiguous()
 
     def set(self, tokens: Tensor, cached: int) -> None:
         self.tokens.copy_(tokens)
-        self.clock.fill_(cached)
+        self.position.fill_(cached)
 
     def choose(self, logits: Tensor, length: int, cached: int, finished: int, pad: int, scores: Tensor | None) -> None:
         """Queues the choice for sequences of `length`, of which `cached` tokens are in the cache.
 
-        The rows whose bit is set in `finished` get `pad`. `scores`, if given, gets the logits after the rules.
+        The sequences whose bit is set in `finished` get `pad`. `scores`, if given, gets the logits after the rules.
         """
         rules = self._rules
         if logits.shape != self._scores.shape:
             raise shape_error("sample", "scores", str(list(self._scores.shape)), logits)
         # torch.multinomial draws the same numbers, so a seed gives its tokens and leaves the same random state.
         noise = self._noise.exponential_() if rules.draws else None
-        devices.launch(
-            "sample",
-            *(logits, self._scores if scores is None else scores, noise, self._marks, self._combs),
-            *(self.tokens, self.clock, self._on_host.data_ptr(), cached, finished, pad),
-            *(rules.penalty, length < rules.least_length, rules.temperature, rules.top_k, rules.top_p, rules.min_p),
-            scores is not None,
+        progress = _Progress(cached, finished, pad, bans_stops=length < rules.least_length)
+        work = _Workspace(
+            self._scores if scores is None else scores, noise, self._marks, self._combs, scores is not None
         )
+        results = _Results(self.tokens, self._on_host.data_ptr(), self.position)
+        devices.launch("sample", logits, rules, progress, work, results)
         if self._chosen is not None:
             self._chosen.record(self._stream)
 

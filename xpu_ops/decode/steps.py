@@ -6,13 +6,14 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from ..ops.attention import KvCache, Projections, Rope, Scoring
+from ..ops.matmul import Epilogue, FusedNorm, Weights, matmul
 from ..ops.operator import Launch
-from ..ops.product import NO_NORM, Matrix, Norm, multiply
 from .cache import LayerCache
-from .graph import Heads, Rotation, Table
+from .graph import Heads, RopeTables, Table
 
 
-class Place(NamedTuple):
+class BufferSlice(NamedTuple):
     """Columns of the buffer that step number `step` writes."""
 
     step: int
@@ -25,13 +26,13 @@ class Context(NamedTuple):
 
     caches: Sequence[LayerCache]
     mask: Tensor | None
-    """uint8 [rows, tokens]. Later tokens are all seen."""
+    """uint8 [batch, tokens]. Later tokens are all seen."""
     tables: dict[Table, Tensor]
-    """fp32 [rows, tokens, width], from the token `first_angle`. One token's table serves every token."""
+    """fp32 [batch, tokens, width], from the token `first_angle`. One token's table serves every token."""
     first_angle: int
 
 
-Read = Callable[[Place | None], Any]  # gives a place's tensor
+Read = Callable[[BufferSlice | None], Any]  # gives a place's tensor
 
 
 @dataclass
@@ -39,16 +40,16 @@ class Step:
     width: int
     launches: ClassVar[int] = 1
 
-    def places(self) -> list[Place]:
-        return [value for field in fields(self) if isinstance(value := getattr(self, field.name), Place)]
+    def places(self) -> list[BufferSlice]:
+        return [value for field in fields(self) if isinstance(value := getattr(self, field.name), BufferSlice)]
 
     def record(self, launch: Launch, read: Read, y: Tensor) -> None:
         raise NotImplementedError
 
 
 @dataclass
-class Lookup(Step):
-    matrix: Matrix
+class EmbeddingStep(Step):
+    matrix: Weights
 
     def record_for(self, launch: Launch, tokens: Tensor, y: Tensor) -> None:
         weight, scales, zeros, offsets, _, bits = self.matrix
@@ -59,49 +60,38 @@ class Lookup(Step):
 
 
 @dataclass
-class Product(Step):
-    x: Place
-    matrices: Sequence[Matrix]
-    norm: Norm = NO_NORM
+class MatmulStep(Step):
+    x: BufferSlice
+    matrices: Sequence[Weights]
+    norm: FusedNorm | None = None
     activation: str = ""
     """With one, the second matrix is the gate's `up`."""
     scale: float = 1.0
     cap: float = 0.0
-    residual: Place | None = None
+    residual: BufferSlice | None = None
 
     def record(self, launch: Launch, read: Read, y: Tensor) -> None:
-        multiply(
-            launch,
-            read(self.x),
-            self.matrices,
-            y,
-            norm=self.norm,
-            activation=self.activation,
-            is_gated=bool(self.activation),
-            scale=self.scale,
-            cap=self.cap,
-            residual=read(self.residual),
-        )
+        epilogue = Epilogue(self.activation, bool(self.activation), self.scale, self.cap, read(self.residual))
+        matmul(launch, read(self.x), self.matrices, y, self.norm, epilogue)
 
 
 @dataclass
-class Rowwise(Step):
-    x: Place
-    norm: Norm = NO_NORM
+class RowwiseStep(Step):
+    x: BufferSlice
+    norm: FusedNorm | None = None
     order: Tensor | None = None
     scale: float = 1.0
     cap: float = 0.0
-    residual: Place | None = None
+    residual: BufferSlice | None = None
 
     def record(self, launch: Launch, read: Read, y: Tensor) -> None:
-        gain, eps, shift = self.norm
-        launch("rowwise", read(self.x), gain, self.order, read(self.residual), y, eps, shift, self.scale, self.cap)
+        launch("rowwise", read(self.x), y, self.norm, self.order, self.scale, self.cap, read(self.residual))
 
 
 @dataclass
-class Glu(Step):
-    gate: Place
-    up: Place
+class GluStep(Step):
+    gate: BufferSlice
+    up: BufferSlice
     activation: str
 
     def record(self, launch: Launch, read: Read, y: Tensor) -> None:
@@ -109,24 +99,24 @@ class Glu(Step):
 
 
 @dataclass
-class Attention(Step):
-    q: Place
-    k: Place
-    v: Place
+class AttentionStep(Step):
+    q: BufferSlice
+    k: BufferSlice
+    v: BufferSlice
     heads: Heads
-    q_norm: Norm
-    k_norm: Norm
-    rotation: Rotation | None
+    q_norm: FusedNorm | None
+    k_norm: FusedNorm | None
+    rotation: RopeTables | None
     launches: ClassVar[int] = 2
 
-    def arguments(self, qkvy: Sequence[Tensor], clock: Tensor, partials: Tensor, context: Context) -> tuple[Any, ...]:
+    def arguments(
+        self, qkvy: Sequence[Tensor], position: Tensor, partials: Tensor, context: Context
+    ) -> tuple[Any, ...]:
         """Of the entry point `attention`."""
-        heads, rotation, cache = self.heads, self.rotation, context.caches[self.heads.layer]
-        tables = (context.tables[rotation.cos], context.tables[rotation.sin]) if rotation else (None, None)
-        form = (rotation.layout, rotation.is_full_width, rotation.is_clockwise) if rotation else ("half", False, False)
-        return (
-            *(*qkvy, cache.memory, context.mask, clock, partials, *tables, self.q_norm.gain, self.k_norm.gain),
-            *(cache.first_token, context.first_angle),
-            *(self.q_norm.eps, self.q_norm.shift, self.k_norm.eps, self.k_norm.shift),
-            *(*form, heads.window, heads.scale, heads.cap),
-        )
+        (q, k, v, y), heads, cache, rope = qkvy, self.heads, context.caches[self.heads.layer], None
+        if turn := self.rotation:
+            cos, sin = context.tables[turn.cos], context.tables[turn.sin]
+            rope = Rope(cos, sin, context.first_angle, turn.layout, turn.full_width, turn.clockwise)
+        kv = KvCache(cache.memory, cache.first_token, position, context.mask)
+        scoring = Scoring(heads.scale, heads.window, heads.cap)
+        return q, y, Projections(k, v, self.q_norm, self.k_norm), kv, rope, scoring, partials

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.product import Matrix, Norm
+from ..ops.matmul import FusedNorm, Weights
 from ..runtime.private import TorchDispatchMode, schema_of
 from . import Unplannable
-from .graph import Add, Attend, Embed, Gate, Heads, Linear, Node, Normalise, Rotate, Rotation, Scale, Slice, Table
+from .graph import Add, Attend, Embed, Gate, Heads, Linear, Node, Normalize, RopeTables, Rotate, Scale, Slice, Table
 from .masks import Masks
 
-ROWS = 2  # with one, a mix-up of rows and columns would not show
+BATCH_SIZE = 2  # with one, a mix-up of rows and columns would not show
 
 # They keep the values and their order, whether or not they copy.
 _COPIES = {
@@ -56,7 +56,7 @@ class _Scores(NamedTuple):
     scale: float = 1.0
     cap: float = 0.0
     window: int | None = None  # until the mask is added
-    is_normalised: bool = False
+    is_normalized: bool = False
 
 
 class Tracer(TorchDispatchMode):
@@ -66,7 +66,7 @@ class Tracer(TorchDispatchMode):
         super().__init__()
         self.dtype, self.masks = dtype, masks
         self.nodes: list[Node] = []
-        self.ids = torch.zeros(ROWS, 1, dtype=torch.int64, device="cpu")
+        self.ids = torch.zeros(BATCH_SIZE, 1, dtype=torch.int64, device="cpu")
         self.mixes_positions = False
         """Whether, since it was last cleared, an op has run that may make one position's result depend on another."""
         self._known: dict[int, tuple[Any, Tensor]] = {}  # by storage. The tensor keeps the address taken.
@@ -101,8 +101,8 @@ class Tracer(TorchDispatchMode):
         whole = self._meaning(tensor)
         if not isinstance(whole, Slice):
             raise Unplannable("it mixes an activation with a tensor that the plan cannot follow")
-        start, width = int(tensor.storage_offset()), tensor.numel() // ROWS
-        is_rows = tensor.dim() > 1 and tensor.shape[0] == ROWS and tensor.stride(0) == whole.width
+        start, width = int(tensor.storage_offset()), tensor.numel() // BATCH_SIZE
+        is_rows = tensor.dim() > 1 and tensor.shape[0] == BATCH_SIZE and tensor.stride(0) == whole.width
         if not (is_rows and start + width <= whole.width and _is_dense(tensor.shape[1:], tensor.stride()[1:])):
             raise Unplannable("it reorders the features of an activation")
         return Slice(whole.node, whole.start + start, width)
@@ -169,16 +169,16 @@ class Tracer(TorchDispatchMode):
             raise Unplannable("a weight is not contiguous")
         return meaning.real.detach().view(stand_in.dtype)
 
-    def _low_bit(self, codes: Tensor, scales: Tensor, zeros: Any, offsets: Any, bits: int, **_: Any) -> Matrix:
+    def _low_bit(self, codes: Tensor, scales: Tensor, zeros: Any, offsets: Any, bits: int, **_: Any) -> Weights:
         codes, scales, zeros, offsets = map(self._weight, (codes, scales, zeros, offsets))
-        return Matrix(codes, scales, zeros, offsets, None, bits)
+        return Weights(codes, scales, zeros, offsets, None, bits)
 
-    def _embed(self, ids: Tensor, matrix: Matrix, width: int) -> Tensor:
-        if _address(ids) != _address(self.ids) or ids.numel() != ROWS:
+    def _embed(self, ids: Tensor, matrix: Weights, width: int) -> Tensor:
+        if _address(ids) != _address(self.ids) or ids.numel() != BATCH_SIZE:
             raise Unplannable("it looks up something other than the token")
         return self._result(Embed(width, matrix), (*ids.shape, width), self.dtype)
 
-    def _linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None, order: Tensor | None = None) -> Tensor:
+    def _linear(self, x: Tensor, matrix: Weights, bias: Tensor | None, order: Tensor | None = None) -> Tensor:
         source, width = self.slice(x), matrix.weight.shape[0]
         if source.width != x.shape[-1]:
             raise Unplannable("it applies a linear layer to each head")
@@ -188,7 +188,7 @@ class Tracer(TorchDispatchMode):
     def _on_xpu_ops_embedding(self, weight: Tensor, ids: Tensor, start: int, scale: float, **_: Any) -> Tensor:
         if start or scale != 1:
             raise Unplannable("its embedding is a shard")
-        return self._embed(ids, Matrix(self._weight(weight, self.dtype)), weight.shape[1])
+        return self._embed(ids, Weights(self._weight(weight, self.dtype)), weight.shape[1])
 
     def _on_xpu_ops_low_bit_embedding(self, ids: Tensor, dtype: torch.dtype, **planes: Any) -> Tensor:
         if dtype != self.dtype:
@@ -197,7 +197,7 @@ class Tracer(TorchDispatchMode):
         return self._embed(ids, matrix, matrix.weight.shape[1] * 8 // matrix.bits)
 
     def _on_aten_linear(self, input: Tensor, weight: Tensor, bias: Tensor | None, **_: Any) -> Tensor:
-        return self._linear(input, Matrix(self._weight(weight, self.dtype)), bias)
+        return self._linear(input, Weights(self._weight(weight, self.dtype)), bias)
 
     def _on_xpu_ops_low_bit_linear(self, x: Tensor, order: Any, bias: Any, **planes: Any) -> Tensor:
         return self._linear(x, self._low_bit(**planes), bias, order)
@@ -205,8 +205,8 @@ class Tracer(TorchDispatchMode):
     def _on_xpu_ops_rms_norm(self, x: Tensor, residual: Any, weight: Any, eps: float, form: str, **_: Any) -> Any:
         if residual is not None or not eps >= 0:
             raise Unplannable("its norm has a residual or a negative epsilon")
-        source, norm = self.slice(x), Norm(self._weight(weight, self.dtype), eps, float(form == "gemma"))
-        return self._result(Normalise(source.width, source, norm, x.shape[-1]), x.shape, x.dtype), None
+        source, norm = self.slice(x), FusedNorm(self._weight(weight, self.dtype), eps, float(form == "gemma"))
+        return self._result(Normalize(source.width, source, norm, x.shape[-1]), x.shape, x.dtype), None
 
     def _on_xpu_ops_glu(self, gate: Tensor, up: Tensor, activation: str, **_: Any) -> Tensor:
         source = self.slice(gate)
@@ -216,7 +216,7 @@ class Tracer(TorchDispatchMode):
         if any(options.get(name) is not None for name in ("positions", "offsets")) or options["offset"]:
             raise Unplannable("it indexes its rotary tables itself")
         tables = self._table(cos), self._table(sin)
-        rotation = Rotation(*tables, options["layout"], options["full_width"], options["clockwise"])
+        rotation = RopeTables(*tables, options["layout"], options["full_width"], options["clockwise"])
 
         def rotated(x: Tensor) -> Tensor:
             source = self.slice(x)
@@ -227,7 +227,7 @@ class Tracer(TorchDispatchMode):
 
     def _table(self, view: Tensor) -> Table:
         angles = self._meaning(view)
-        if isinstance(angles, _Angles) and angles.tensor.shape[:-1] == view.shape[:-1] == (ROWS, 1):
+        if isinstance(angles, _Angles) and angles.tensor.shape[:-1] == view.shape[:-1] == (BATCH_SIZE, 1):
             whole = angles.tensor
             if (view.dtype, view.stride(0), view.stride(-1), whole.stride(-1)) == (whole.dtype, whole.stride(0), 1, 1):
                 start = int(view.storage_offset() - whole.storage_offset())
@@ -285,7 +285,7 @@ class Tracer(TorchDispatchMode):
         cached = self._meaning(tensor)
         if isinstance(cached, _Cached) and cached.is_keys == is_keys and heads % cached.kv_heads == 0:
             expected = torch.arange(cached.kv_heads, device="cpu").repeat_interleave(heads // cached.kv_heads)
-            expected = expected.view(-1, 1, 1).expand(ROWS, heads, 1, cached.k.width // cached.kv_heads)
+            expected = expected.view(-1, 1, 1).expand(BATCH_SIZE, heads, 1, cached.k.width // cached.kv_heads)
             if torch.equal(tensor, expected.to(tensor.dtype)):
                 return cached
         raise Unplannable("its attention does not read the cache as it is")
@@ -309,7 +309,7 @@ class Tracer(TorchDispatchMode):
         scores = self._meaning(x)
         if x.dim() != 4 or not isinstance(self._meaning(other), _Cached):
             raise Unplannable("the plan does not know its op aten::matmul, outside attention")
-        if isinstance(scores, _Scores) and scores.is_normalised:
+        if isinstance(scores, _Scores) and scores.is_normalized:
             values = self._cached(other, x.shape[1], False)
             return self._attend(scores, values, (*x.shape[:-1], other.shape[-1]), x.dtype)
         keys = self._cached(other.transpose(-1, -2), x.shape[1], True)
@@ -317,9 +317,9 @@ class Tracer(TorchDispatchMode):
 
     def _on_aten_softmax(self, x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
         scores = self._meaning(x)
-        if not isinstance(scores, _Scores) or scores.is_normalised or scores.window is None or dim not in (-1, 3):
+        if not isinstance(scores, _Scores) or scores.is_normalized or scores.window is None or dim not in (-1, 3):
             raise Unplannable("the plan does not know its op aten::softmax, outside attention")
-        return self._mark(torch.zeros_like(x, dtype=dtype), scores._replace(is_normalised=True))
+        return self._mark(torch.zeros_like(x, dtype=dtype), scores._replace(is_normalized=True))
 
 
 def _address(tensor: Tensor) -> int:

@@ -7,10 +7,8 @@ from torch.nn import functional
 
 from ..ops.embedding import embedding
 from ..runtime.private import parameters_of
-from .facts import Facts, Setting
 from .fallback import REFUSALS, is_ordinary, warn_refused, warn_stock
-from .forms import Form, Method, Unmatched
-from .functions import names_used
+from .forms import Form, Method
 from .sharded import is_dtensor, sharded_embedding
 
 
@@ -20,13 +18,17 @@ def _if_original(function: Method, home: str) -> Method | None:
 
 _TORCH_FORWARD = _if_original(nn.Embedding.forward, nn.Embedding.__module__)
 _TORCH_LOOKUP = _if_original(functional.embedding, functional.__name__)
-_REPLACED = "something has replaced torch's lookup"
+REPLACED = "something has replaced torch's lookup"
+
+
+def is_lookup_replaced() -> bool:
+    return nn.Embedding.forward is not _TORCH_FORWARD or functional.embedding is not _TORCH_LOOKUP
 
 
 class _KernelEmbedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
-        if nn.Embedding.forward is not _TORCH_FORWARD or functional.embedding is not _TORCH_LOOKUP:
-            warn_stock("embedding", type(self).__name__, _REPLACED)
+        if is_lookup_replaced():
+            warn_stock("embedding", type(self).__name__, REPLACED)
             return super().forward(input)
         weight = parameters_of(self).get("weight")
         if weight is None:
@@ -60,21 +62,3 @@ class Lookup(Form):
 
     def bases(self, stock: type[nn.Module]) -> tuple[type[nn.Module], ...]:
         return (_KernelEmbedding,) if stock is nn.Embedding else (stock, _KernelEmbedding)
-
-
-def recognise(module: nn.Module, facts: Facts) -> Lookup | None:
-    if not isinstance(module, nn.Embedding):
-        return None
-    if nn.Embedding.forward is not _TORCH_FORWARD or functional.embedding is not _TORCH_LOOKUP:
-        raise Unmatched(_REPLACED)
-    classes = type(module).__mro__
-    for cls in classes[: classes.index(nn.Embedding)]:
-        if "forward" in vars(cls) and not {"super", "forward"} <= names_used(vars(cls)["forward"]):
-            raise Unmatched("it has a lookup of its own")
-    for option in "max_norm", "sparse", "scale_grad_by_freq":
-        facts.add(Setting(None, (option,), getattr(module, option)))
-    if module.max_norm is not None or module.sparse or module.scale_grad_by_freq:
-        raise Unmatched("it uses max_norm, sparse or scale_grad_by_freq")
-    if not (is_ordinary(module.weight) or is_dtensor(module.weight)):
-        raise Unmatched(f"its weight is a {type(module.weight).__name__}")
-    return Lookup()

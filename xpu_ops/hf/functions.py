@@ -89,6 +89,27 @@ def named_like(method: Method, stock: Method) -> Method:
     return method
 
 
+class _Namespace:
+    """A dictionary's items as attributes."""
+
+
+_namespaces: dict[int, _Namespace] = {}  # one for each dictionary, so that equal facts compare equal
+
+
+def namespace_of(function: Any) -> object:
+    """An object whose attributes are the function's globals."""
+    module = sys.modules.get(function.__globals__.get("__name__"))
+    if type(module) is ModuleType and vars(module) is function.__globals__ and "__getattr__" not in vars(module):
+        return module
+    return as_attributes(function.__globals__)
+
+
+def as_attributes(items: dict[str, Any]) -> object:
+    namespace = _namespaces.setdefault(id(items), _Namespace())
+    namespace.__dict__ = items
+    return namespace
+
+
 def _contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents

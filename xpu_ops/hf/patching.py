@@ -6,8 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from ..weights.layers import UNQUANTISED, LowBitLayer
-from . import embedding, glu_probe, rms_norm, rope_probe
+from ..weights.layers import UNQUANTIZED, LowBitLayer
 from .decoding.engine import forget
 from .decoding.form import Decoding, takes_plan, verdict_on
 from .facts import Facts, Guard, guard_of
@@ -15,17 +14,18 @@ from .fallback import warn_stock
 from .forms import Form, Unmatched
 from .forwards import is_bare
 from .glu import Gated
-from .probing import in_isolation, outline
+from .probe import embedding, glu, rms_norm, rope
+from .probe.probing import in_isolation, outline
 from .report import Entry, PatchReport
-from .swap import Swap, form_of, is_stale, plan_patch, plan_unpatch
+from .swap import Swap, form_of, is_stale, on_stale_load, plan_patch, plan_unpatch
 
 # A recogniser returns a form, or None for a module that has nothing to do with its op, or raises `Unmatched`.
 # It adds what its answer rests on to the facts.
-_RECOGNISERS: dict[str, Callable[[nn.Module, Facts], Form | None]] = {
-    "rope": rope_probe.recognise,
-    "rms_norm": rms_norm.recognise,
-    "glu": glu_probe.recognise,
-    "embedding": embedding.recognise,
+_RECOGNIZERS: dict[str, Callable[[nn.Module, Facts], Form | None]] = {
+    "rope": rope.recognize,
+    "rms_norm": rms_norm.recognize,
+    "glu": glu.recognize,
+    "embedding": embedding.recognize,
 }
 # The one form that a module has, or else each op's reason for leaving it.
 Outcome = dict[str, Form | str]
@@ -44,13 +44,13 @@ def patch(model: nn.Module, *, ops: Iterable[str] | str | None = None) -> PatchR
     Returns:
         A printable report of what is patched, and of what stays stock and why.
     """
-    _require_module("patch", model)
+    require_module("patch", model)
     chosen = _choose(ops)
     patched, skipped = [], []
     known: dict[object, list[tuple[Guard, Outcome]]] = {}
     with _all_or_nothing() as apply:
         for name, module in model.named_modules():
-            if reason := vars(module).get(UNQUANTISED):
+            if reason := vars(module).get(UNQUANTIZED):
                 skipped.append(Entry("weights", name, type(module).__name__, reason))
             if isinstance(module, LowBitLayer):
                 patched.append(Entry("weights", name, type(module).__name__, module.matrix.extra_repr()))
@@ -70,7 +70,7 @@ def patch(model: nn.Module, *, ops: Iterable[str] | str | None = None) -> PatchR
 
 def unpatch(model: nn.Module) -> None:
     """Make `model` stock again, in place. It is safe to repeat, and on a model that was never patched."""
-    _require_module("unpatch", model)
+    require_module("unpatch", model)
     with _all_or_nothing() as apply:
         for module in model.modules():
             forget(module)
@@ -78,13 +78,16 @@ def unpatch(model: nn.Module) -> None:
                 apply(plan_unpatch(module))
 
 
-def renew(module: nn.Module) -> None:
+def _renew(module: nn.Module) -> None:
     """Probes a stale module again. It keeps its kernel if it still has a form."""
     if form := form_of(module):
         with _all_or_nothing() as apply:
             verdict = _patch_one(module, (form.op,), {}, apply).get(form.op, "it has none of the known forms")
         if isinstance(verdict, str):
             warn_stock(form.op, type(module).__name__, verdict)
+
+
+on_stale_load.append(_renew)
 
 
 def _patch_one(
@@ -121,7 +124,7 @@ def _probe(module: nn.Module, ops: tuple[str, ...]) -> tuple[Outcome, Facts]:
     for op in () if isinstance(module, torch.jit.ScriptModule) else ops:
         facts = Facts()
         try:
-            if op in _RECOGNISERS and (form := _RECOGNISERS[op](module, facts)):
+            if op in _RECOGNIZERS and (form := _RECOGNIZERS[op](module, facts)):
                 if form.is_guarded:
                     guard_of(type(module), form).add(facts)
                 return {op: form}, facts
@@ -156,14 +159,14 @@ def _all_or_nothing() -> Iterator[Callable[[Swap], None]]:
         raise
 
 
-def _require_module(function: str, model: object) -> None:
+def require_module(function: str, model: object) -> None:
     if not isinstance(model, nn.Module):
         hint = " (pass its .model)" if isinstance(getattr(model, "model", None), nn.Module) else ""
         raise TypeError(f"{function}: expected a torch.nn.Module, got {type(model).__name__}{hint}")
 
 
 def _choose(ops: Iterable[str] | str | None) -> tuple[str, ...]:
-    known = (*_RECOGNISERS, Decoding.op)
+    known = (*_RECOGNIZERS, Decoding.op)
     if ops is None:
         return known
     if not isinstance(ops, Iterable):

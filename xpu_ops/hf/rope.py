@@ -12,8 +12,7 @@ from ..ops.rope import rotate
 from .facts import Guard, guard_of
 from .fallback import CHANGED, REFUSALS, warn_refused, warn_stock
 from .forms import Form, Method
-from .functions import with_globals
-from .watch import namespace_of
+from .functions import namespace_of, with_globals
 
 
 @dataclass(frozen=True)

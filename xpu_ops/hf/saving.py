@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.private import HAS_ADAPTER
-from ..weights import compressed_tensors
 from ..weights.form import LowBitMatrix
+from ..weights.formats import compressed_tensors
 from ..weights.layers import LowBitLayer, is_transposed
 from .staging import staged
 

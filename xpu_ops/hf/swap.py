@@ -7,6 +7,7 @@ instances of the stock class never notice, and copies of the module are patched 
 import copyreg
 import functools
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
@@ -22,6 +23,8 @@ _OVERRIDDEN = "_xpu_ops_overridden"  # on a patched class: the stock methods tha
 _HUB_FORWARD = "_xpu_ops_hub_forward"  # on a patched module: the Hub kernel that it ran before
 
 _classes: dict[object, type[nn.Module]] = {}
+# What to call with a module that a pickle or a copy brings, and that is stale. The probes are a layer above this file.
+on_stale_load: list[Callable[[nn.Module], None]] = []
 
 
 @dataclass(frozen=True)
@@ -133,11 +136,10 @@ def _subclass(stock: type[nn.Module], form: Form) -> type[nn.Module]:
 
     def setstate(self: nn.Module, state: Any) -> None:
         """Facts are about one process's code, so a loaded module is probed again."""
-        from .patching import renew  # which imports this file
-
         stock.__setstate__(self, state)
         if is_stale(self):
-            renew(self)
+            for renew in on_stale_load:
+                renew(self)
 
     methods = form.methods(stock)
     namespace: dict[str, Any] = {

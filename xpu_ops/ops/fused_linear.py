@@ -10,8 +10,8 @@ from torch.nn import functional
 
 from .checks import check_choice, check_rows, check_tensor, shape_error
 from .glu import glu
+from .matmul import MAX_TOKENS, Epilogue, Weights, matmul
 from .operator import Launch, define
-from .product import MAX_ROWS, Matrix, multiply
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -32,7 +32,7 @@ def fused_linear(
 ) -> Tensor:
     """Returns `activation(linear(x, weight, bias)) * linear(x, up, up_bias) + residual`, of which parts may be None.
 
-    Up to 8 rows take one launch. More rows need the device's matrix units, and so take torch's product.
+    Up to 8 tokens take one launch. More need the device's matrix units, and so take torch's matmul.
     """
     op = "fused_linear"
     check_rows(op, "x", x)
@@ -52,7 +52,7 @@ def fused_linear(
                 raise shape_error(op, name, str(list(shape)), value)
     if activation is not None:
         check_choice(op, "activation", activation, _ACTIVATIONS)
-    run = _fused_linear if x.shape[:-1].numel() <= MAX_ROWS else _composed
+    run = _fused_linear if x.shape[:-1].numel() <= MAX_TOKENS else _composed
     return run(x, weight, bias, up, up_bias, residual, activation or "")
 
 
@@ -86,16 +86,10 @@ def _forward(
 ) -> Tensor:
     rows, outputs = x.shape[:-1].numel(), weight.shape[0]
     y = x.new_empty((*x.shape[:-1], outputs))
-    matrices = [Matrix(w.contiguous(), bias=b) for w, b in ((weight, bias), (up, up_bias)) if w is not None]
-    multiply(
-        launch,
-        x.reshape(rows, x.shape[-1]),
-        matrices,
-        y.view(rows, outputs),
-        activation=activation,
-        is_gated=up is not None,
-        residual=None if residual is None else residual.reshape(rows, outputs),
-    )
+    matrices = [Weights(w.contiguous(), bias=b) for w, b in ((weight, bias), (up, up_bias)) if w is not None]
+    residual = None if residual is None else residual.reshape(rows, outputs)
+    epilogue = Epilogue(activation, is_gated=up is not None, residual=residual)
+    matmul(launch, x.reshape(rows, x.shape[-1]), matrices, y.view(rows, outputs), epilogue=epilogue)
     return y
 
 

@@ -1,4 +1,4 @@
-"""Products with, and look-ups in, a matrix of 4- or 8-bit codes. weights/form.py describes the planes.
+"""Matmuls with, and look-ups in, a matrix of 4- or 8-bit codes. weights/form.py describes the planes.
 
 Shapes are checked in the bodies, so that a traced call meets the same checks as an eager one.
 """
@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.library import kernels
 from .checks import FLOATS, INDICES, check_rows, check_tensor, shape_error
+from .matmul import MAX_TOKENS, Weights, matmul
 from .operator import Launch, define
-from .product import MAX_ROWS, Matrix, multiply
 
 BITS = (4, 8)
-BLOCK = 32  # weights. It divides every row.
-GROUP_STEP = 16  # divides every group
+BLOCK: int = kernels.CODE_BLOCK  # weights. It divides every row.
+GROUP_STEP: int = kernels.GROUP_STEP  # divides every group
 SCALES = (torch.float16, torch.bfloat16)
 
 # Of dequantised weights. A GPU's piece takes any matrix of an 8B model's layers whole. The CPU's stays in its cache.
 _PIECE_BYTES, _CPU_PIECE_BYTES = 128 << 20, 8 << 20
-_PIECE_STEP = 128  # rows: whole tiles for torch's product
+_PIECE_STEP = 128  # rows: whole tiles for torch's matmul
 
 _Planes = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # codes, scales, zeros, offsets
 
@@ -100,8 +101,8 @@ def _linear(
     x, y = x.reshape(-1, columns), result.view(-1, rows)
     if order is not None:
         x = x.index_select(1, order)
-    if x.shape[0] <= MAX_ROWS:
-        multiply(launch, x.contiguous(), [Matrix._make((*planes, bias, bits))], y)
+    if x.shape[0] <= MAX_TOKENS:
+        matmul(launch, x.contiguous(), [Weights._make((*planes, bias, bits))], y)
         return result
     for part, piece in _pieces(launch, planes, bits, x):
         if bias is None:
@@ -137,7 +138,7 @@ def _input_gradient(
 
 
 def _has_values(result: Tensor) -> bool:
-    """False for a traced call too: to choose a product there would tie the graph to one number of tokens."""
+    """False for a traced call too: to choose a kernel there would tie the graph to one number of tokens."""
     return type(result) is Tensor and not result.is_meta and result.numel() > 0
 
 

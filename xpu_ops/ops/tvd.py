@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..runtime.library import kernels
 from ..runtime.private import is_transformed
 from .checks import (
     INDICES,
@@ -20,7 +21,6 @@ from .operator import Launch, define, needs_grad
 
 REDUCTIONS = ("batchmean", "mean", "sum", "row", "none")
 TEMPERATURES = (1e-30, 1e30)  # the kernels hold the inverse in fp32
-_ROW_STATS = 6  # floats in a RowStats of sycl/kernels/tvd_logits.cpp
 
 
 def tvd_loss(
@@ -112,7 +112,7 @@ def _forward(
     loss = p.new_empty(shape, dtype=p.dtype if p.dtype == q.dtype else torch.float32)
     kept = divisor = None
     if for_backward:
-        width, dtype = (_ROW_STATS, torch.float32) if from_logits else ((p.shape[-1] + 3) // 4, torch.uint8)
+        width, dtype = (kernels.TVD_ROW_STATS, torch.float32) if from_logits else ((p.shape[-1] + 3) // 4, torch.uint8)
         kept = p.new_empty((*p.shape[:-1], width), dtype=dtype)
         divisor = None if reduction in ("none", "row") else p.new_empty((), dtype=torch.float32)
     if from_logits:

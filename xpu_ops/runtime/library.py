@@ -5,8 +5,6 @@ from pathlib import Path
 
 import torch  # noqa: F401  (the binding imports it, and it must load its own SYCL runtime first)
 
-from . import private
-
 NATIVE = Path(__file__).parents[1] / "_native"
 IMAGES = NATIVE / "images"
 
@@ -17,5 +15,3 @@ except ModuleNotFoundError:
         f"xpu_ops was imported from {NATIVE.parent}, where its kernels are not built. "
         "In a checkout, run `pip install -e .`, or start Python in another folder."
     ) from None
-
-kernels.set_storage_layout(*private.storage_layout())

@@ -4,7 +4,6 @@ Each comes with the reason for it, and with a public way that gives the same res
 where an installed release lacks the name. tests/test_private.py checks both.
 """
 
-import ctypes
 import functools
 import weakref
 from collections.abc import Callable, MutableMapping
@@ -115,32 +114,6 @@ run_while_tracing = _choose(
 has_xpu_build = _choose("has_xpu_build", "xpu._is_compiled", lambda: "xpu" in torch.__version__)
 
 
-def _find_storage_layout() -> tuple[int, ...]:
-    """Looks for known values at the start of torch's own structs. Two samples must each give the one same answer."""
-
-    def offsets(address: int, size: int, value: int) -> list[int]:
-        words = (ctypes.c_size_t * (size // 8)).from_address(address)
-        return [8 * at for at, word in enumerate(words) if word == value][:1]
-
-    found = set()
-    for x in torch.empty(1237, device="cpu")[5:], nn.Parameter(torch.empty(77, device="cpu")):
-        if type(x) not in (torch.Tensor, nn.Parameter):  # imported under a mode that fakes tensors
-            return ()
-        storage = x.untyped_storage()
-        in_object = offsets(id(x), torch._C.TensorBase.__basicsize__, x._cdata)
-        in_storage = [
-            at for value in (storage.data_ptr(), storage.nbytes()) for at in offsets(storage._cdata, 64, value)
-        ]
-        found.add((*in_object, *offsets(x._cdata, 64, storage._cdata), *in_storage))
-    layout = found.pop()
-    return layout if len(layout) == 4 and not found else ()
-
-
-# The binding checks on every call that each tensor lies inside its storage: see StorageLayout in sycl/python. Without a
-# layout it asks through Python.
-storage_layout = _choose("storage_layout", "_C.TensorBase._cdata", tuple, _find_storage_layout)
-
-
 def raw_stream(kind: str, index: int) -> Callable[[], int]:
     """Fetches the device's current sycl::queue* or CUstream. The public way makes a Stream object on each call."""
     if private := getattr(torch._C, f"_{kind}_getCurrentRawStream", None):
@@ -149,7 +122,7 @@ def raw_stream(kind: str, index: int) -> Callable[[], int]:
     return lambda: getattr(module.current_stream(index), handle)
 
 
-def int4_product(kind: str) -> tuple[Function, Function]:
+def int4_matmul(kind: str) -> tuple[Function, Function]:
     """torch's 4-bit product, after what packs uint8 codes [N, K] for it. Only a benchmark's peer needs them."""
     if kind == "xpu":
         raise NotImplementedError("torch packs its 4-bit weights otherwise on xpu")

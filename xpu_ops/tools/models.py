@@ -14,14 +14,15 @@ import torch
 
 import xpu_ops
 
-from ..hf import sources
-from ..hf.gguf_models import read_gguf
+from ..hf.checkpoint import sources
+from ..hf.checkpoint.gguf_models import read_gguf
 from ..runtime.devices import find_device
+from ..weights.formats.stored import LoadError
 from .info import hardware, why_no_xpu
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _DTYPES = ("bfloat16", "float16", "float32")
-# How the allocators of the CPU and of Level Zero say so, in a plain RuntimeError.
+# How the allocators of the CPU and of Level Zero say so, in a plain RuntimeError: torch has no type for them.
 _OUT_OF_MEMORY = ("can't allocate memory", "OUT_OF_DEVICE_MEMORY", "OUT_OF_HOST_MEMORY")
 
 
@@ -53,7 +54,7 @@ def chosen_device(name: str | None) -> torch.device:
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelChoice:
     """A model as the flags give it. It pickles, so that a server's own process can load it."""
 
     name: str
@@ -63,7 +64,7 @@ class Source:
     trust_remote_code: bool
 
     @classmethod
-    def from_arguments(cls, arguments: argparse.Namespace) -> "Source":
+    def from_arguments(cls, arguments: argparse.Namespace) -> "ModelChoice":
         """Refuses what it can before any download."""
         if not importlib.util.find_spec("transformers"):
             raise RuntimeError("this command needs transformers: pip install 'transformers>=4.57'")
@@ -81,7 +82,7 @@ class Source:
         where, options = self._location()
         with self._reading("configuration"):
             if "gguf_file" in options:
-                return read_gguf(sources.Source(where, {}), options["gguf_file"])[0]
+                return read_gguf(sources.Repository(where, {}), options["gguf_file"])[0]
             config = transformers.AutoConfig.from_pretrained(_holder_of("config.json", where), **options)
         if not _is_causal(config):
             kind = (config.architectures or [config.model_type])[0]
@@ -190,10 +191,12 @@ class Source:
         except Exception as error:
             if _is_out_of_memory(error):
                 raise
-            cause = " ".join(str(error).removeprefix("load: ").split()) or type(error).__name__
-            if "trust_remote_code=True" in cause:
+            cause = (
+                " ".join((error.cause if isinstance(error, LoadError) else str(error)).split()) or type(error).__name__
+            )
+            if isinstance(error, ValueError) and self._withholds_code(part):
                 message = f"{self.name} brings code of its own: read it, then pass --trust-remote-code"
-            elif "has no model.safetensors" in cause:
+            elif isinstance(error, sources.MissingWeights):
                 message = f"{self.name} has no weights: it needs a model.safetensors, or a .gguf file named in --model"
             elif isinstance(error, OSError) and part == "configuration" and not os.path.exists(self._location()[0]):
                 message = f"{self.name} is no folder here, and the Hub did not give it: check the name. {cause}"
@@ -201,10 +204,27 @@ class Source:
                 message = f"cannot load the {part} of {self.name}: {cause}"
             raise RuntimeError(message) from error
 
+    def _withholds_code(self, part: str) -> bool:
+        """Whether the part is of a class that only the checkpoint's own code has, and that code may not run."""
+        import transformers
+
+        where, options = self._location()
+        if self.trust_remote_code or "gguf_file" in options:
+            return False
+        file = "tokenizer_config.json" if part == "tokenizer" else "config.json"
+        try:
+            settings = sources.Repository(_holder_of(file, where), {}).read_json(file) or {}
+        except (OSError, ValueError):
+            return False
+        classes = [settings.get("tokenizer_class")] if part == "tokenizer" else settings.get("architectures")
+        is_known = any(hasattr(transformers, str(name)) for name in classes or ())
+        is_known &= part == "tokenizer" or settings.get("model_type") in transformers.CONFIG_MAPPING
+        return bool(settings.get("auto_map")) and not is_known
+
 
 def _holder_of(file: str, where: str) -> str:
     """`where`, or the base model of a PEFT adapter that lacks the file."""
-    source = sources.Source(where, {})
+    source = sources.Repository(where, {})
     adapter = None if source.find(file) else source.read_json("adapter_config.json")
     return (adapter or {}).get("base_model_name_or_path") or where
 
@@ -214,7 +234,7 @@ def _gguf_tokenizer(where: str, file: str) -> Any:
 
     if not importlib.util.find_spec("gguf"):
         raise RuntimeError("it needs gguf: pip install gguf")
-    config = read_gguf(sources.Source(where, {}), file)[0]
+    config = read_gguf(sources.Repository(where, {}), file)[0]
     first_shard = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-00001", file)
     tokenizer = transformers.AutoTokenizer.from_pretrained(where, gguf_file=first_shard, config=config)
     # transformers 4 takes the first token for the last, which a template would write, and drops spaces from answers.
@@ -226,7 +246,7 @@ def _gguf_tokenizer(where: str, file: str) -> Any:
 
 
 def _is_readable(where: str) -> bool:
-    config = sources.Source(where, {}).read_json("config.json")
+    config = sources.Repository(where, {}).read_json("config.json")
     return sources.is_readable((config or {}).get("quantization_config"))
 
 

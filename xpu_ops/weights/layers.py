@@ -11,7 +11,7 @@ from .form import LowBitMatrix
 from .read_only import ReadOnlyWeight, refuse_change
 
 # On a module whose matrix stays in floating point: why. The patch report gives it.
-UNQUANTISED = "_xpu_ops_unquantised"
+UNQUANTIZED = "_xpu_ops_unquantised"
 
 
 class LowBitLayer(nn.Module):
@@ -70,7 +70,7 @@ def is_transposed(cls: type) -> bool:
 def make_low_bit(layer: nn.Module, matrix: LowBitMatrix) -> None:
     stock: type = type(layer)
     del layer.weight
-    vars(layer).pop(UNQUANTISED, None)
+    vars(layer).pop(UNQUANTIZED, None)
     vars(layer)["stock_class"] = stock
     if is_transposed(stock):
         vars(layer).update(out_features=matrix.shape[0], in_features=matrix.shape[1])

@@ -3,6 +3,7 @@
 They are kept beside the model, not in it, so copies and pickles leave them out.
 """
 
+import logging
 import os
 import threading
 import weakref
@@ -14,10 +15,11 @@ from torch import nn
 
 from ...decode import Unplannable
 from ...decode.plan import Plan
+from ..report import DecodeVerdict
 from . import seams
+from .program import AngleCall, Program, angles_kept, trace
 from .session import Session
 from .snapshot import Snapshot
-from .tracing import AngleCall, Program, angles_kept, trace
 
 # Of the logits' size. The two sides round in different places, and a deep model amplifies that. The trace is what
 # makes a plan right; this catches a model whose step depends on something that a trace cannot see.
@@ -32,6 +34,7 @@ class Lease(NamedTuple):
     angle_calls: list[AngleCall]
     weights: list[Any]
     pool: list[Plan]
+    as_graph: bool
 
     def give_back(self) -> None:
         self.pool.append(self.plan)
@@ -43,17 +46,19 @@ class _Engine:
         self.snapshot: Snapshot | None = None
         self.refusal = ""
         self.angle_calls: list[AngleCall] = []
-        self.idle: dict[int, list[Plan]] = defaultdict(list)  # by rows
+        self.idle: dict[int, list[Plan]] = defaultdict(list)  # by batch size
+        self.uses_graph = True
+        self.last_call: DecodeVerdict | None = None
 
-    def lease(self, model: Any, rows: int) -> Lease:
+    def lease(self, model: Any, batch_size: int) -> Lease:
         weights = self.snapshot.weights_if_unchanged() if self.snapshot else None
         if weights is None:
             self.snapshot, self.refusal, self.angle_calls, self.idle = None, "", [], defaultdict(list)
-        if not self.refusal and not self.idle[rows]:
+        if not self.refusal and not self.idle[batch_size]:
             try:
                 program = trace(model)
                 self.angle_calls = program.angle_calls
-                self.idle[rows].append(_checked_plan(model, program, rows))
+                self.idle[batch_size].append(_checked_plan(model, program, batch_size))
             except Unplannable as reason:
                 self.refusal = str(reason)
             # Only now: a model's first forward may set attributes.
@@ -61,34 +66,55 @@ class _Engine:
             weights = self.snapshot.weights_if_unchanged()
         if self.refusal or weights is None:
             raise Unplannable(self.refusal or "it changed while its plan was made")
-        return Lease(self.idle[rows].pop(), self.angle_calls, weights, self.idle[rows])
+        return Lease(self.idle[batch_size].pop(), self.angle_calls, weights, self.idle[batch_size], self.uses_graph)
 
 
 _engines: weakref.WeakKeyDictionary[nn.Module, _Engine] = weakref.WeakKeyDictionary()
 os.register_at_fork(after_in_child=_engines.clear)
 
 
-def lease(model: nn.Module, rows: int) -> Lease:
+def lease(model: nn.Module, batch_size: int) -> Lease:
     """Raises `Unplannable`."""
-    engine = _engines.setdefault(model, _Engine())
+    engine = _engine_of(model)
     with engine.lock:
-        return engine.lease(model, rows)
+        return engine.lease(model, batch_size)
+
+
+def set_launch_mode(model: nn.Module, *, uses_graph: bool) -> None:
+    """Without a graph, cuda replays a step by plain launches, as xpu always does."""
+    _engine_of(model).uses_graph = uses_graph
+
+
+def note_call(model: nn.Module, refusal: Exception | str | None) -> None:
+    """Keeps whether the current `generate` runs on the plan, and logs the reason if not."""
+    _engine_of(model).last_call = DecodeVerdict(refusal is None, str(refusal or ""))
+    if refusal is not None:
+        logging.getLogger("xpu_ops").info("%s decodes without the plan: %s", type(model).__name__, refusal)
+
+
+def last_call(model: nn.Module) -> DecodeVerdict | None:
+    """Whether its last `generate` ran on the plan. None if no call has reached the patched loop."""
+    return _engine_of(model).last_call
+
+
+def _engine_of(model: nn.Module) -> _Engine:
+    return _engines.get(model) or _engines.setdefault(model, _Engine())
 
 
 def forget(model: nn.Module) -> None:
     _engines.pop(model, None)
 
 
-def _checked_plan(model: Any, program: Program, rows: int) -> Plan:
+def _checked_plan(model: Any, program: Program, batch_size: int) -> Plan:
     from transformers import DynamicCache
 
     # Later calls may be outside inference mode, and must be able to write the plan's memory.
     with torch.inference_mode(False), torch.no_grad(), angles_kept(program.angle_calls):
         try:
-            plan = Plan(program.steps, rows, program.dtype, program.device)
+            plan = Plan(program.steps, batch_size, program.dtype, program.device)
         except ValueError as refusal:
             raise Unplannable(f"a kernel does not take its shapes: {refusal}") from refusal
-        numbers = torch.arange(rows * _TRIAL_TOKENS, device=program.device).view(rows, -1)
+        numbers = torch.arange(batch_size * _TRIAL_TOKENS, device=program.device).view(batch_size, -1)
         ids = (numbers * 37 + 11) % model.get_input_embeddings().num_embeddings
         cache = DynamicCache(config=model.config)
         options = {seams.cache_parameter(model): cache, "use_cache": True}
@@ -96,17 +122,17 @@ def _checked_plan(model: Any, program: Program, rows: int) -> Plan:
 
         positions = torch.full_like(ids[:, -1:], _TRIAL_TOKENS - 1)
         plan.sampler.set(ids[:, -1], _TRIAL_TOKENS - 1)
-        Session(plan, program.angle_calls, cache, positions, None, 1).step()
+        Session(plan, program.angle_calls, cache, positions, None, 1).step(as_graph=True)
         expected = model(input_ids=ids[:, -1:], **options).logits[:, -1].float()
         error = float(torch.linalg.vector_norm(plan.logits - expected))
         size = float(torch.linalg.vector_norm(expected))
-    is_coarse = program.dtype == torch.float32 and _has_coarse_products(program.device)
+    is_coarse = program.dtype == torch.float32 and _has_coarse_matmuls(program.device)
     if not error <= _TOLERANCES[torch.bfloat16 if is_coarse else program.dtype] * size:
         raise Unplannable(f"a trial step's logits differ from its own by {error:.2g} in {size:.2g}")
     return plan
 
 
-def _has_coarse_products(device: torch.device) -> bool:
+def _has_coarse_matmuls(device: torch.device) -> bool:
     """Whether torch has been allowed to round the operands of fp32 products."""
     x = torch.full((64, 64), 1 + 2**-15, dtype=torch.float32, device=device)
     return bool((x @ torch.eye(64, dtype=torch.float32, device=device) != x).any())

@@ -12,8 +12,7 @@ from ..forms import Form, Method
 from ..report import DecodeVerdict
 from ..saving import safe_method
 from . import engine, loop, seams
-from .stepper import say_why
-from .tracing import trace
+from .program import trace
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,9 @@ class Decoding(Form):
                 loop.check_call(self, input_ids, generation_config, synced_gpus, model_kwargs)
                 lease = engine.lease(self, len(input_ids))
             except (Unplannable, Forked) as reason:
-                say_why(self, reason)
+                engine.note_call(self, reason)
             else:
+                engine.note_call(self, None)
                 try:
                     return loop.decode(self, lease, *call, streamer, model_kwargs)
                 finally:
@@ -59,7 +59,7 @@ class Decoding(Form):
 def _saying(stock: type[nn.Module], name: str, reason: str) -> Method:
     @functools.wraps(getattr(stock, name))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        say_why(self, reason)
+        engine.note_call(self, reason)
         return getattr(stock, name)(self, *args, **kwargs)
 
     return method

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ...decode import Unplannable
+from ...ops.matmul import MAX_TOKENS
 from ...ops.operator import is_plain
-from ...ops.product import MAX_ROWS
 from ...runtime import private
 from . import seams
 from .engine import Lease
@@ -27,7 +27,7 @@ def check_call(model: Any, ids: Tensor, config: Any, synced_gpus: bool, argument
     """Raises `Unplannable` for a call that is none of the plan's business."""
     mask = arguments.get("attention_mask")
     refusals = {
-        f"it has {len(ids)} rows, and the plan takes 1 to {MAX_ROWS}": not 1 <= len(ids) <= MAX_ROWS,
+        f"its batch size is {len(ids)}, and the plan takes 1 to {MAX_TOKENS}": not 1 <= len(ids) <= MAX_TOKENS,
         "it is in step with other processes": synced_gpus,
         "it is an assistant": getattr(config, "is_assistant", False),
         "attentions or hidden states are wanted": config.output_attentions or config.output_hidden_states,
@@ -55,7 +55,7 @@ def decode(
     streamer: Any,
     arguments: dict[str, Any],
 ) -> Any:
-    sampler, rows, length = lease.plan.sampler, len(ids), ids.shape[1]
+    sampler, batch_size, length = lease.plan.sampler, len(ids), ids.shape[1]
     processors, rules = split_processors(logits_processor, ids, bool(config.do_sample))
     criteria = Criteria(stopping_criteria)
     pad = seams.pad_token(config) if criteria.pads_finished_rows else None
@@ -63,7 +63,7 @@ def decode(
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     raw_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
     streams_first = seams.streams_before_criteria()
-    finished, all_rows = 0, (1 << rows) - 1
+    finished, whole_batch = 0, (1 << batch_size) - 1
     unjoined: list[list[int]] = []  # tokens that `ids` lack
 
     sampler.begin(rules, ids)
@@ -96,7 +96,7 @@ def decode(
             finished |= criteria.stopped(tokens, length, ids, scores)
             if streamer is not None and not streams_first:
                 streamer.put(torch.tensor(tokens, device="cpu"))
-            if finished == all_rows:
+            if finished == whole_batch:
                 break
             if not runs_ahead:
                 stepper.queue(ids, max_length - length)

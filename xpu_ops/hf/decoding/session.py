@@ -11,7 +11,7 @@ from ...decode.cache import LayerCache, room_after
 from ...decode.graph import Heads, Table
 from ...decode.plan import Plan
 from ...decode.steps import Context
-from .tracing import AngleCall, remember_angles
+from .program import AngleCall, remember_angles
 
 
 def check_cache(cache: Any) -> None:
@@ -29,7 +29,7 @@ def check_cache(cache: Any) -> None:
 class Session:
     """The layers of `cache` become views of our memory, and lag behind it until `publish`.
 
-    `positions` are those of the next token, as [rows, 1]. At most `steps` more tokens will come.
+    `positions` are those of the next token, as [batch, 1]. At most `steps` more tokens will come.
     """
 
     def __init__(
@@ -50,12 +50,12 @@ class Session:
         self._undo: Callable[[], None] | None = None
 
     def _fits(self, plan: Plan) -> Callable[[Any, Heads], bool]:
-        rows, like = len(plan.logits), plan.logits
+        batch_size, like = len(plan.logits), plan.logits
 
         def fits(layer: Any, heads: Heads) -> bool:
             if layer.is_sliding and (layer.sliding_window, layer.cumulative_length) != (heads.window, self.length):
                 return False
-            shape = (rows, heads.kv_heads, self._kept(layer), heads.features)
+            shape = (batch_size, heads.kv_heads, self._kept(layer), heads.head_dim)
             expected = (shape, like.dtype, like.device)
             return all(x is not None and (x.shape, x.dtype, x.device) == expected for x in (layer.keys, layer.values))
 
@@ -64,7 +64,7 @@ class Session:
     def _kept(self, layer: Any) -> int:
         return min(self.length, layer.sliding_window - 1) if layer.is_sliding else self.length
 
-    def step(self) -> None:
+    def step(self, as_graph: bool) -> None:
         """Queues the next token's step. Until `commit`, nothing that the caller can see has changed for good."""
         if self._is_per_token:
             self._undo = remember_angles(self._calls)
@@ -73,7 +73,7 @@ class Session:
         elif self._is_per_token:
             for table, angles in self._angles(1).items():
                 self._tables[table].copy_(angles)
-        self._plan.replay()
+        self._plan.replay(as_graph)
 
     def commit(self) -> None:
         self.length += 1

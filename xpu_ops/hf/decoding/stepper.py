@@ -1,6 +1,5 @@
 """Gives the loop the logits after each token: from the plan, or from `forward` for a step that asks for more."""
 
-import logging
 from typing import Any
 
 import torch
@@ -8,15 +7,11 @@ from torch import Tensor
 
 from ...decode import Unplannable
 from . import seams
-from .engine import Lease
+from .engine import Lease, note_call
 from .session import Session
 
 # What a step's inputs may hold beside those that the plan reads: each has no bearing on one new token's logits.
 _HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "return_dict", "tokenizer"}
-
-
-def say_why(model: Any, reason: Exception | str) -> None:
-    logging.getLogger("xpu_ops").info("%s decodes without the plan: %s", type(model).__name__, reason)
 
 
 class Stepper:
@@ -51,7 +46,7 @@ class Stepper:
         """Starts the step of the sampler's tokens, if the plan takes it. `ids` end in them where they are needed."""
         session = self._session
         if session:
-            session.step()
+            session.step(self._lease.as_graph)
             if not self._asks_each_time:
                 return
             session.publish()
@@ -62,13 +57,13 @@ class Stepper:
                 self._session = Session(
                     self._lease.plan, self._lease.angle_calls, self.cache, positions, mask, most_steps
                 )
-                self._session.step()
+                self._session.step(self._lease.as_graph)
         except Unplannable as reason:
             self.close()
             self._inputs = inputs
             if not self._has_said_why:
                 self._has_said_why = True
-                say_why(self._model, reason)
+                note_call(self._model, reason)
 
     def commit(self) -> None:
         """The step is wanted. `logits` are now its own."""
@@ -90,16 +85,18 @@ class Stepper:
         self.logits = outputs.logits[:, -1].clone()  # a view would keep the whole prompt's
         self._inputs = {}
 
-    def _read(self, inputs: dict[str, Any], rows: int) -> tuple[Tensor, Tensor | None]:
+    def _read(self, inputs: dict[str, Any], batch_size: int) -> tuple[Tensor, Tensor | None]:
         """The positions, and the mask if it hides anything."""
         inputs = {name: value for name, value in inputs.items() if value is not None and value is not False}
         ids, positions, mask = (inputs.pop(name, None) for name in ("input_ids", "position_ids", "attention_mask"))
-        if inputs.pop(seams.cache_name(inputs), None) is not self.cache or ids is None or ids.shape != (rows, 1):
+        if inputs.pop(seams.cache_name(inputs), None) is not self.cache or ids is None or ids.shape != (batch_size, 1):
             raise Unplannable("for one step, it drops its cache or takes more than one token")
         if unknown := inputs.keys() - _HARMLESS:
             raise Unplannable(f"its forward gets {', '.join(sorted(unknown))}")
         if positions is None:
             positions = torch.full_like(ids, self.cached)
-        if positions.shape not in ((rows, 1), (1, 1)) or (mask is not None and mask.shape != (rows, self.cached + 1)):
+        if positions.shape not in ((batch_size, 1), (1, 1)) or (
+            mask is not None and mask.shape != (batch_size, self.cached + 1)
+        ):
             raise Unplannable("its positions or its mask are not one for each token")
-        return positions.expand(rows, 1), mask if self._is_padded else None
+        return positions.expand(batch_size, 1), mask if self._is_padded else None

@@ -1,0 +1,204 @@
+// Matmuls of up to 8 tokens with up to three matrices, in one launch that reads each weight once:
+//   y = residual + cap(scale * activation(W n + bias) * (U n + up_bias))        n = x, or its RMS norm
+// Everything but W is optional. The norm's factor is the same for a whole row, so it multiplies the finished sums.
+//
+// A team takes some rows of one matrix, or half of them from W and half from U, and its lanes lie along them. On a GPU
+// a team is one sub-group or several, so that small matrices fill the device too. sycl/matmul has the three mappings.
+#include "../common/fused_norm.hpp"
+#include "../matmul/holding.hpp"
+#include "../matmul/streaming.hpp"
+#include "../matmul/walking.hpp"
+
+namespace matmul {
+
+constexpr int32_t kMaxLength = 1 << 25;  // offsets within x, and within a share of codes, are 32-bit
+
+template <class Form, class Block, class Width>
+constexpr bool kHolds = !std::is_same_v<Form, Dense> && Block::kInputs == 1 && Width::value > 1;
+
+template <class T, class Form, class Block, class Width> struct Matmul {
+  using Mapping = std::conditional_t<
+      kHolds<Form, Block, Width>, Holding<T, Form, Block, Width::value>,
+      std::conditional_t<Width::value == 1, Streaming<T, Form, Block, 1>, Walking<T, Form, Block, Width::value>>>;
+
+  static void run(Item item, const T* x, const T* gain, const T* residual, T* y,                              //
+                  const uint8_t* weights0, const uint16_t* scales0, const uint16_t* shifts0, const T* bias0,  //
+                  const uint8_t* weights1, const uint16_t* scales1, const uint16_t* shifts1, const T* bias1,  //
+                  const uint8_t* weights2, const uint16_t* scales2, const uint16_t* shifts2, const T* bias2,  //
+                  Shape shape) {
+    const Share<T> share(item, {weights0, scales0, shifts0, bias0}, {weights1, scales1, shifts1, bias1},
+                         {weights2, scales2, shifts2, bias2}, shape);
+    Mapping(item, share, x, gain, shape).run(item, residual, y);
+  }
+};
+
+// Contiguous weights [N, K] of x's type. With `bits`, the codes and the other planes of the low-bit form.
+struct Weights {
+  Tensor weight, scales, zeros, offsets, bias;
+  int64_t bits = 0;
+  XPU_OPS_FIELDS(weight, scales, zeros, offsets, bias, bits);
+
+  const Tensor& shifts() const { return zeros ? zeros : offsets; }
+  template <class T> Matrix<T> as() const {
+    return {weight.as<const uint8_t>(), scales.as<const uint16_t>(), shifts().as<const uint16_t>(), bias.as<const T>()};
+  }
+};
+using Matrices = std::array<Weights, kMatrices>;
+
+// What follows the sums. With `is_gated` the second matrix is U. A `cap` of 0 is none.
+struct Epilogue {
+  std::string_view activation;
+  bool is_gated = false;
+  double scale = 1, cap = 0;
+  Tensor residual;
+  XPU_OPS_FIELDS(activation, is_gated, scale, cap, residual);
+};
+
+uint32_t largest_group(const Device& device) {
+  return std::min({256u, device.max_group, kMaxParts * device.sub_group});
+}
+
+// Both layouts take `rows`, those of all the matrices, and aim at about as many work-items as the device runs at once.
+// Over the shapes of 1B and 8B Llamas on an H100, they are within 4% of the best that a search found.
+
+// A team is as narrow as fills the device, since each of its lanes folds its sums once. Several rows of x make a step
+// long, so they need twice the work-items to keep memory busy, and at least 4 steps to pay for the fold.
+template <class Block> Grid walking_layout(const Device& device, int width, int64_t rows, Shape& shape) {
+  shape.half_rows = Block::kRows / 2;
+  Grid grid{0, 1, device.sub_group};
+
+  constexpr bool kIsOneRow = Block::kInputs == 1;
+  const int64_t teams = rows / Block::kRows, wanted = device.resident_items * (kIsOneRow ? 0.9 : 2.0);
+  const uint32_t widest = std::min<uint32_t>(largest_group(device), shape.length / width / (kIsOneRow ? 2 : 4));
+  while (grid.lanes * 2 <= widest && (grid.lanes < 64 || teams * grid.lanes < wanted)) grid.lanes *= 2;
+  grid.height = std::max(1u, std::min(128u, largest_group(device)) / grid.lanes);
+  return grid;
+}
+
+// The more rows a work-item takes, the less its holding of x counts.
+template <class Block> Grid holding_layout(const Device& device, int64_t rows, int32_t fewest_rows, Shape& shape) {
+  Grid grid{0, 1, std::max<uint32_t>(kMaxHeldRows, device.sub_group)};  // a lane finishes each row
+  while (grid.lanes * 2 <= largest_group(device) && grid.lanes < uint32_t(shape.packs)) grid.lanes *= 2;
+  shape.half_rows = Block::kRows * Block::kDepth / 2;
+  const auto items = [&] { return rows / (2 * shape.half_rows) * grid.lanes; };
+  while (items() > device.resident_items && 2 * shape.half_rows <= std::min(kMaxHeldRows / 2, fewest_rows))
+    shape.half_rows *= 2;
+  while (items() > 2 * device.resident_items && grid.lanes > 64) grid.lanes /= 2;
+  return grid;
+}
+
+template <class T, class Form, class Width>
+void start(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& residual, const Tensor& y,
+           const Matrices& matrices, Shape shape) {
+  constexpr int kBits = kBitsOf<Form>;
+  if (kBits && Width::value == 1 && queue.device.sub_group > 16) {
+    throw std::invalid_argument("expected rows that start at multiples of 16 bytes beside low-bit weights");
+  }
+  const int64_t rows = y.size(-1) * (shape.is_gated ? 2 : 1);
+  int32_t fewest_rows = kMaxCount;
+  for (const int32_t outputs : shape.outputs) fewest_rows = outputs ? std::min(fewest_rows, outputs) : fewest_rows;
+
+  const auto with_block = [&](auto block, Grid grid) {
+    for (int m = 0; m < kMatrices; ++m) {
+      shape.first_group[m] = grid.groups;
+      grid.groups += ceil_div(shape.outputs[m], Share<T>::count(shape) * grid.height);
+    }
+    const Matrix<T> a = matrices[0].template as<T>(), b = matrices[1].template as<T>(),
+                    c = matrices[2].template as<T>();
+    launch<Matmul<T, Form, decltype(block), Width>>(
+        queue, grid, x.as<const T>(), gain.as<const T>(), residual.as<const T>(), y.as<T>(), a.weights, a.scales,
+        a.shifts, a.bias, b.weights, b.scales, b.shifts, b.bias, c.weights, c.scales, c.shifts, c.bias, shape);
+  };
+  const Device& device = queue.device;
+  if constexpr (Width::value == 1) {
+    shape.half_rows = device.sub_group;
+    with_block(Block<1, kBits ? 4 : 2, 1>{}, {0, 1, device.sub_group});
+  } else {
+    using Many = Block<kMaxInputs, 4, 1>;
+    using One = Block<1, 4, kBits ? 2 : 1>;
+    // Holding needs whole halves, and one group in a block of 4-bit codes.
+    const bool suits_one = !kBits || ((kBits == 8 || shape.group_size.value % 32 == 0) && fewest_rows >= 4);
+    if (shape.inputs > 1 || !suits_one)
+      return with_block(Many{}, walking_layout<Many>(device, Width::value, rows, shape));
+    with_block(One{}, kBits ? holding_layout<One>(device, rows, fewest_rows, shape)
+                            : walking_layout<One>(device, Width::value, rows, shape));
+  }
+}
+
+Activation activation_named(std::string_view name) {
+  if (name.empty()) return Activation::None;
+  if (name == "silu") return Activation::Silu;
+  if (name == "gelu") return Activation::Gelu;
+  if (name == "gelu_tanh") return Activation::GeluTanh;
+  throw std::invalid_argument("there is no kernel for the activation " + std::string(name));
+}
+
+// x is [tokens, K], and y and the residual are [tokens, N]: the outputs of the matrices, which are stored alike, side
+// by side.
+void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matrices, const FusedNorm& norm,
+            const Epilogue& epilogue) {
+  const Weights& first = matrices[0];
+  const Tensor &gain = norm.gain, &residual = epilogue.residual;
+  const int64_t bits = first.bits;
+  const int32_t length = checked_count(x.size(-1), "elements in a row");
+  if (x.size(-2) > kMaxInputs)
+    throw std::invalid_argument("expected at most 8 tokens, got " + std::to_string(x.size(-2)));
+  checked_count(y.size(-1), "outputs");
+  if (length > kMaxLength || x.stride(-2) > kMaxLength)
+    throw std::invalid_argument("expected rows of at most 2^25 elements, and at most that far apart");
+  if (y.elements() == 0) return;
+
+  Shape shape{};
+  shape.inputs = x.size(-2);
+  shape.length = length;
+  for (int m = 0; m < (epilogue.is_gated ? 1 : kMatrices); ++m) {
+    const Tensor& weights = matrices[m].weight;
+    shape.outputs[m] = weights ? weights.size(-2) : 0;
+  }
+  shape.x_bytes = x.stride(-2) * kDTypeBytes[int(x.dtype)];
+  shape.y_step = y.stride(-2);
+  shape.residual_step = residual.stride(-2);
+  shape.row_bytes = first.weight.size(-1) * kDTypeBytes[int(first.weight.dtype)];
+  for (const Weights& matrix : matrices) {
+    for (const Tensor* plane : {&matrix.weight, &matrix.scales, &matrix.shifts()}) {
+      if (plane->size(-2) > 1 && (plane->stride(-2) != plane->size(-1) || plane->stride(-1) > 1)) {
+        throw std::invalid_argument("expected contiguous weights, got strided ones");
+      }
+    }
+  }
+  shape.packs = shape.row_bytes / kPackBytes;
+  shape.groups = bits ? first.scales.size(-1) : 0;
+  shape.group_size = Divisor::of(bits && length ? length / shape.groups : 1);
+  shape.inverse_length = 1.0 / length;
+  shape.eps = norm.eps;
+  shape.gain_shift = gain ? norm.shift : 1;
+  shape.scale = epilogue.scale;
+  shape.cap = epilogue.cap;
+  shape.activation = activation_named(epilogue.activation);
+  shape.is_gated = epilogue.is_gated;
+  shape.is_normed = norm.eps >= 0;
+  shape.bf16_bits = first.scales.dtype == DType::BFloat16 ? ~0u : 0;
+  shape.constants.middle = first.shifts() ? 0 : (1 << bits) / 2;
+  shape.of_zero = first.zeros ? -1 : 0;
+  shape.of_offset = first.offsets ? 1 : 0;
+
+  with_float(x.dtype, [&](auto type) {
+    using T = TYPE_OF(type);
+    with_width<T>(queue, length, {&x, &gain, &first.weight, &matrices[1].weight, &matrices[2].weight}, [&](auto width) {
+      using Width = decltype(width);
+      if (bits == 0) return start<T, Dense, Width>(queue, x, gain, residual, y, matrices, shape);
+      for (const Weights& matrix : matrices) {
+        if (Width::value > 1 && !holds_packs(matrix.weight, kPackBytes)) {
+          throw std::invalid_argument("expected codes that start at a multiple of 16 bytes");
+        }
+      }
+      if (bits == 4) return start<T, Codes<4>, Width>(queue, x, gain, residual, y, matrices, shape);
+      start<T, Codes<8>, Width>(queue, x, gain, residual, y, matrices, shape);
+    });
+  });
+}
+XPU_OPS_EXPORT(matmul);
+XPU_OPS_CONSTANT(MAX_TOKENS, kMaxInputs);
+XPU_OPS_CONSTANT(PACK_BYTES, kPackBytes);
+
+}  // namespace matmul

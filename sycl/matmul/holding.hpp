@@ -1,0 +1,143 @@
+// The mapping for one row of x and low-bit weights, where instructions are as scarce as bandwidth. A work-item holds
+// the columns of x that its chunks cover, ready in fp32, and runs down many rows of weights. A weight then costs one
+// logic instruction, one fma and half a shift: codes meet x as they are, and a group's scale applies to their sum.
+#pragma once
+#include "finish.hpp"
+
+namespace matmul {
+
+constexpr int kMaxHeldRows = 32;  // of a work-group, which is one team
+
+template <class T, class Form, class Block, int Width> class Holding {
+  using Chunk = matmul::Chunk<T, Form, Width, kPackBytes>;
+  using Input = Pack<T, Width>;
+  static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kRuns = Chunk::kRuns, kNibbles = 8 / kBitsOf<Form>;
+
+  struct Held {
+    float inputs[kRuns][Width];
+    float sum;   // of the inputs
+    float bias;  // what the codes' excess and the middle code add to a sum, negated
+  };
+
+  struct Loaded {
+    Chunk chunks[kRows];
+    uint32_t scales[kRows], shifts[kRows];
+  };
+
+  const Share<T>& share;
+  const Shape& shape;
+  const T *const x, *const gain;
+  float squares = 0;
+
+  // `chunk` and `group` count from the halves' first rows. The rows of a share are few enough for 32 bits.
+  template <bool HasShifts> Loaded load(uint32_t chunk, uint32_t group) const {
+    Loaded to;
+    unrolled<kRows>([&](int r) {
+      to.chunks[r] = Chunk::load(share.halves[r / kHalf].weights + (chunk + r % kHalf * shape.packs) * kPackBytes, 0);
+    });
+    const auto read = [&](const uint16_t* plane, int r) {
+      return *reinterpret_cast<const uint16_t*>(reinterpret_cast<const uint8_t*>(plane) +
+                                                (group + r % kHalf * shape.groups) * 2);
+    };
+    unrolled<kRows>([&](int r) { to.scales[r] = read(share.halves[r / kHalf].scales, r); });
+    if constexpr (HasShifts) unrolled<kRows>([&](int r) { to.shifts[r] = read(share.halves[r / kHalf].shifts, r); });
+    return to;
+  }
+
+  // A work-item past the row's end holds zeros. Factors stand in for branches: with one around the norm Intel's
+  // compiler would spill, and with one around each load it would wait for the last.
+  Held hold(int32_t chunk, bool exists) {
+    const T* const gains = gain ? gain : x;
+    const float of_gain = exists && gain, shift = exists ? shape.gain_shift : 0;
+    float own_squares = 0;
+    Held held{};
+    unrolled<kRuns>([&](int run) {
+      const Input raw = Input::load(x + Chunk::column(chunk, run)),
+                  own = Input::load(gains + Chunk::column(chunk, run));
+      float sum = 0;
+      unrolled<Width>([&](int i) {
+        own_squares = sycl::fma(raw[i], raw[i], own_squares);
+        sum += held.inputs[run][i] = raw[i] * sycl::fma(own[i], of_gain, shift);
+      });
+      held.sum += sum;
+      if (sizeof(T) == 2) held.bias = sycl::fma(sum, -Chunk::excess(run, shape.constants), held.bias);
+    });
+    squares += exists ? own_squares : 0;
+    return held;
+  }
+
+  // Adds the products of a batch of rows to `sums`.
+  template <bool HasShifts>
+  void multiply(Item item, const Part& part, const Loaded& loaded, const Held& held, float* sums) const {
+    float products[kRows];
+    unrolled<kRows>([&](int r) { products[r] = held.bias; });
+    unrolled<kRuns / kNibbles>([&](int run) {
+      unrolled<Width>([&](int i) {
+        unrolled<kRows>([&](int r) {
+          unrolled<kNibbles>([&](int nibble) {
+            const int own = run + nibble * kRuns / kNibbles;
+            products[r] = sycl::fma(loaded.chunks[r].value(own, i, shape.constants), held.inputs[own][i], products[r]);
+          });
+        });
+      });
+    });
+    unrolled<kRows>([&](int r) {
+      const float scale = shape.widened(loaded.scales[r]);
+      products[r] *= scale;
+      if constexpr (HasShifts)
+        products[r] = sycl::fma(shape.offset(shape.widened(loaded.shifts[r]), scale), held.sum, products[r]);
+    });
+    fold(item, part, products, [&](int r, float sum) { sums[r] += sum; });
+  }
+
+  template <bool HasShifts> void sweep(Item item, const Part& part, float* sums) {
+    const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1), rows = 2 * shape.half_rows;
+#pragma nounroll
+    for (int32_t start = 0; start < shape.packs; start += lanes) {
+      uint32_t chunk = std::min(start + lane, shape.packs - 1);
+      uint32_t group = shape.group_size.divide(Chunk::column(chunk, 0)).quotient;
+      Loaded loaded = load<HasShifts>(chunk, group);
+      const Held held = hold(chunk, start + lane < shape.packs);
+      const auto next = [&] {
+        chunk += kHalf * shape.packs, group += kHalf * shape.groups;
+        return load<HasShifts>(chunk, group);
+      };
+      // Two batches a trip, each in flight while the other is multiplied. With one, compilers load it too late.
+      static_assert(Block::kDepth == 2);
+#pragma nounroll
+      for (int32_t row = 0; row < rows; row += 2 * kRows) {
+        const Loaded second = next();
+        multiply<HasShifts>(item, part, loaded, held, sums + row);
+        if (row + 2 * kRows < rows) loaded = next();
+        multiply<HasShifts>(item, part, second, held, sums + row + kRows);
+      }
+    }
+  }
+
+ public:
+  Holding(Item, const Share<T>& share, const T* x, const T* gain, const Shape& shape)
+      : share(share), shape(shape), x(x), gain(gain) {}
+
+  void run(Item item, const T* residual, T* y) {
+    auto& sums =
+        *sycl::ext::oneapi::group_local_memory_for_overwrite<float[kMaxParts][kMaxHeldRows + kQuad]>(item.get_group());
+    const Part part(item);
+    const auto result = [&] { return Result<T>(0, item.get_local_id(1), share, residual, shape); };
+    const Result<T> early = result();
+    float* const own_sums = sums[part.number];
+    // Each sum is cleared by the lane that then adds to it.
+    if (part.place < kQuad) unrolled<kMaxHeldRows / kQuad>([&](int v) { own_sums[v * kQuad + part.place] = 0; });
+    share.halves[0].shifts ? sweep<true>(item, part, own_sums) : sweep<false>(item, part, own_sums);
+    if (shape.is_normed) {
+      float all[kQuad] = {squares};
+      fold(item, part, all, [&](int v, float sum) { own_sums[kMaxHeldRows + v] = sum; });
+    }
+    sycl::group_barrier(item.get_group());
+    const auto place = [](bool half, uint32_t row) { return row / kHalf * kRows + half * kHalf + row % kHalf; };
+    // Beside fp32 inputs, A-series has no registers to keep the early one.
+    (sizeof(T) == 2 ? early : result())
+        .template store<Width>(y, sums, place, kMaxHeldRows, true, part, 0, share, shape);
+  }
+};
+
+}  // namespace matmul

@@ -1,0 +1,190 @@
+// The mapping for single elements, which is the CPU device's. A work-group is one sub-group, which there is one vector.
+// It readies a span of x in local memory, and runs along a row or two of each half at a time, so that
+// memory is read in order. Several rows of x take turns, and find the weights in the cache.
+//
+// What is the same in all lanes stays so, and only a row's end is masked: the CPU device has no masks for 8- and 16-bit
+// elements, and takes a branch for each lane.
+#pragma once
+#include "finish.hpp"
+
+namespace matmul {
+
+template <class T, class Form, class Block, int Width> class Streaming {
+  static constexpr int kBits = kBitsOf<Form>, kSpan = 2048, kLeastGroup = 16, kMaxLanes = 64;
+  static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kSquares = 2 * kMaxLanes;
+
+  // Taking the middle code off later, and meeting a whole byte, cost bits that fp32 inputs would miss.
+  static constexpr bool kFolds = sizeof(T) == 2;
+
+  struct Shared {
+    float inputs[kSpan], starts[kBits ? kSpan / 2 : 1];
+    float scales[kRows][kSpan / kLeastGroup], offsets[kRows][kSpan / kLeastGroup];  // of the span's groups
+    float sums[1][kSquares + 1];
+  };
+
+  const Share<T>& share;
+  const Shape& shape;
+  const T *const x, *const gain;
+  const sycl::sub_group sub_group;
+  const int32_t lane, lanes;
+
+  // Calls `body(i)` for the lane's share of [0, count).
+  template <class Body> void each(int32_t count, Body body) const {
+    int32_t start = 0;
+    for (; start + lanes <= count; start += lanes) body(start + lane);
+    if (start + lane < count) body(start + lane);
+  }
+
+  // Within its half. A half's rows are far apart, so that each goes on where it was. One past the last repeats it.
+  int32_t place_of(int32_t first, int r) const { return first + r % kHalf * (lanes / kHalf); }
+  int64_t row_of(int32_t first, int r) const { return std::min(place_of(first, r), share.last); }
+
+  float total(float own) const { return sycl::reduce_over_group(sub_group, own, sycl::plus<float>()); }
+
+  // Symmetric groups of whole blocks, the usual form, take one scale for a pair of codes.
+  bool is_usual() const { return kBits && !share.halves[0].shifts && shape.group_size.value % 32 == 0; }
+
+  // Calls `body(block, at)`: the lane takes the columns `block + at + lane` and 16 further on.
+  template <class Body> void each_block(int32_t count, Body body) const {
+    for (uint32_t block = 0; block < uint32_t(count); block += 32) {
+      for (uint32_t at = 0; at < 16; at += lanes) body(block, at);
+    }
+  }
+
+  // Returns the lane's sum of squares.
+  float ready(Shared& shared, const T* row, int32_t first, int32_t count) const {
+    float squares = 0;
+    each(count, [&](int32_t i) {
+      const float input = shared.inputs[i] = row[first + i];
+      squares = sycl::fma(input, input, squares);
+    });
+    if (gain) each(count, [&](int32_t i) { shared.inputs[i] *= gain[first + i] + shape.gain_shift; });
+    if (kFolds && is_usual()) fold_blocks(shared, count);
+    return squares;
+  }
+
+  // A pair of codes then costs two fmas, and their scale one: the middle code's share is where the sum starts. With 4
+  // bits the first input meets the whole byte, and the second, which meets its high nibble in place, makes up for it.
+  void fold_blocks(Shared& shared, int32_t count) const {
+    each_block(count, [&](uint32_t block, uint32_t at) {
+      float* const low = shared.inputs + block + at + lane;
+      (shared.starts + block / 2 + at)[lane] = -shape.constants.middle * (low[0] + low[16]);
+      if (kBits == 4) low[16] = sycl::fma(low[16], 1.0f / 16, -low[0]);
+    });
+  }
+
+  template <bool IsUsual> void ready_groups(Shared& shared, int32_t row, int32_t first_group, int32_t count) const {
+    const auto ready = [&](int32_t i) {
+      unrolled<kRows>([&](int r) {
+        const Matrix<T>& matrix = share.halves[r / kHalf];
+        const int64_t first = row_of(row, r) * shape.groups + first_group;
+        const float scale = shared.scales[r][i] = shape.widened((matrix.scales + first)[i]);
+        if (IsUsual) return;
+        shared.offsets[r][i] = matrix.shifts ? shape.offset(shape.widened((matrix.shifts + first)[i]), scale)
+                                             : -shape.constants.middle * scale;
+      });
+    };
+    if (count < lanes) each(count, ready);
+    // The last step overlaps the one before, in place of a mask.
+    for (int32_t start = 0; start < count; start += lanes) {
+      if (count >= lanes) ready(std::min(start, count - lanes) + lane);
+      sycl::group_barrier(sub_group);
+    }
+  }
+
+  // Adds the products of the span that starts at column `first` with each half's rows from `row`.
+  template <bool IsUsual>
+  void multiply(Shared& shared, float (&sums)[kRows], int32_t row, int32_t first, int32_t count) const {
+    const int64_t start = first * (kBits ? kBits : 8 * int64_t(sizeof(T))) / 8;
+    const uint8_t* weights[kRows];
+    unrolled<kRows>(
+        [&](int r) { weights[r] = share.halves[r / kHalf].weights + row_of(row, r) * shape.row_bytes + start; });
+    if constexpr (kBits == 0) {
+      each(count, [&](int32_t i) {
+        unrolled<kRows>([&](int r) {
+          sums[r] = sycl::fma(float(reinterpret_cast<const T*>(weights[r])[i]), shared.inputs[i], sums[r]);
+        });
+      });
+    } else {
+      const auto group_of = [&](int32_t column) { return shape.group_size.divide(first + column).quotient; };
+      const int32_t first_group = group_of(0);
+      ready_groups<IsUsual>(shared, row, first_group, group_of(count - 1) + 1 - first_group);
+      each_block(count, [&](uint32_t block, uint32_t at) {
+        unrolled<kRows>([&](int r) {
+          const auto byte = [&](int side) -> int32_t {
+            return (weights[r] + (kBits == 8 ? block + 16 * side : block / 2) + at)[lane];
+          };
+          const auto input = [&](int side) { return (shared.inputs + block + 16 * side + at)[lane]; };
+          if constexpr (IsUsual && !kFolds) {
+            const auto code = [&](int side) {
+              return float((kBits == 8 ? byte(side)
+                            : side     ? byte(0) >> 4
+                                       : byte(0) & ~shape.high_nibble) -
+                           (1 << kBits) / 2);
+            };
+            sums[r] = sycl::fma(sycl::fma(code(0), input(0), code(1) * input(1)),
+                                shared.scales[r][group_of(block) - first_group], sums[r]);
+          } else if constexpr (IsUsual) {
+            const float low = sycl::fma(float(byte(0)), input(0), (shared.starts + block / 2 + at)[lane]);
+            const float both = sycl::fma(float(kBits == 8 ? byte(1) : byte(0) & shape.high_nibble), input(1), low);
+            sums[r] = sycl::fma(both, shared.scales[r][group_of(block) - first_group], sums[r]);
+          } else {
+            unrolled<2>([&](int side) {
+              const int32_t group = group_of(block + 16 * side) - first_group;
+              const float code = kBits == 8 ? byte(side) : side ? byte(0) >> 4 : byte(0) & 15;
+              const float weight = sycl::fma(code, shared.scales[r][group], shared.offsets[r][group]);
+              sums[r] = sycl::fma(weight, input(side), sums[r]);
+            });
+          }
+        });
+      });
+      sycl::group_barrier(sub_group);
+    }
+  }
+
+ public:
+  Streaming(Item item, const Share<T>& share, const T* x, const T* gain, const Shape& shape)
+      : share(share),
+        shape(shape),
+        x(x),
+        gain(gain),
+        sub_group(item.get_sub_group()),
+        lane(item.get_local_id(1)),
+        lanes(sub_group.get_max_local_range()[0]) {}
+
+  void run(Item item, const T* residual, T* y) {
+    auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group());
+    const Part part(item);
+    for (int32_t input = 0; input < shape.inputs; ++input) {
+      const T* const inputs = x + input * shape.x_bytes / uint32_t(sizeof(T));
+      float squares = 0, own[2] = {};  // a lane keeps the sums of the rows of its number
+      for (int32_t first = 0; first < shape.length; first += kSpan) {
+        const int32_t count = std::min(int(kSpan), shape.length - first);
+        squares += ready(shared, inputs, first, count);
+        sycl::group_barrier(sub_group);
+        for (int32_t row = 0; row < lanes / kHalf && row <= share.last; ++row) {
+          float sums[kRows] = {};
+          is_usual() ? multiply<true>(shared, sums, row, first, count)
+                     : multiply<false>(shared, sums, row, first, count);
+          unrolled<kRows>([&](int r) {
+            const float sum = total(sums[r]);
+            own[r / kHalf] += lane == place_of(row, r) ? sum : 0.0f;
+          });
+        }
+        sycl::group_barrier(sub_group);
+      }
+      squares = total(squares);
+      unrolled<2>([&](int half) { shared.sums[0][half * kMaxLanes + lane] = own[half]; });
+      if (lane == 0) shared.sums[0][kSquares] = squares;
+      sycl::group_barrier(sub_group);
+      for (int32_t start = 0; start < share.count(shape); start += lanes) {
+        const auto place = [](bool half, int32_t row) { return half * kMaxLanes + row; };
+        Result<T>(input, start + lane, share, residual, shape)
+            .template store<1>(y, shared.sums, place, kSquares, true, part, 0, share, shape);
+      }
+      sycl::group_barrier(sub_group);
+    }
+  }
+};
+
+}  // namespace matmul

@@ -1,0 +1,155 @@
+"""The matrix-vector kernel, against float64 on the same rounded inputs and the dequantised weights."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import as_gpu, count_launches, each_float, same_bits
+from tests.weights.support import packed_with_values
+from xpu_ops.ops.fused_linear import fused_linear
+from xpu_ops.ops.matmul import Epilogue, FusedNorm, Weights, matmul
+from xpu_ops.runtime import devices
+from xpu_ops.tools import formulas
+
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+
+
+def matrix(outputs, length, dtype, device, bits=0, group=32, shifts=None, scale_dtype=torch.float16, bias=False):
+    """A random matrix, and its weights in float64."""
+    bias = torch.randn(outputs).to(device, dtype) if bias else None
+    if not bits:
+        weight = (torch.randn(outputs, length) / length**0.5).to(dtype)
+        return Weights(weight.to(device), bias=bias), weight.double()
+    codes = torch.randint(1 << bits, (outputs, length), dtype=torch.uint8)
+    scales = (torch.randn(outputs, length // group) / 2 ** (bits - 2) / length**0.5).to(scale_dtype)
+    zeros = torch.randint(1 << bits, scales.shape).to(scale_dtype) if shifts == "zeros" else None
+    offsets = (-scales * 2 ** (bits - 1) * torch.rand(scales.shape)).to(scale_dtype) if shifts == "offsets" else None
+    codes, exact = packed_with_values(codes, bits, group, scales, zeros, offsets)
+    planes = [None if plane is None else plane.to(device) for plane in (codes, scales, zeros, offsets)]
+    return Weights(*planes, bias, bits), exact
+
+
+def check(made, rows, dtype, device, *, normed=False, activation="", scale=1.0, cap=0.0, residual=False, x=None):
+    matrices, weights = zip(*made, strict=True)
+    length = weights[0].shape[1]
+    x = torch.randn(rows, length).to(device, dtype) if x is None else x
+    norm = FusedNorm(torch.randn(length).to(device, dtype), 1e-5, 1.0) if normed else None
+    exact = x.cpu().double()
+    if normed:
+        exact = formulas.rms_norm(exact, norm.gain.cpu().double(), norm.eps, "gemma")
+    terms = max((exact.abs() @ weight.abs().T).max() for weight in weights)
+    parts = [exact @ w.T + (0 if m.bias is None else m.bias.cpu().double()) for m, w in made]
+    exact = scale * (formulas.glu(*parts, activation) if activation else torch.cat(parts, 1))
+    exact = cap * torch.tanh(exact / cap) if cap else exact
+    added = torch.randn(exact.shape).to(device, dtype) if residual else None
+    exact = exact + added.cpu().double() if residual else exact
+
+    memory = torch.full((rows + 1, exact.shape[1] + 3), torch.nan, dtype=dtype, device=device)
+    y = memory[:rows, :-3]
+    matmul(devices.launch, x, matrices, y, norm, Epilogue(activation, bool(activation), scale, cap, added))
+    # One rounding of the result, and fp32's error on the terms: with 16 bits of it where codes keep their excess.
+    precision = 2**-17 if matrices[0].bits and dtype != torch.float32 else 2**-22
+    allowed = torch.finfo(dtype).eps * exact.abs() + precision * terms * (terms if activation else 1) + 1e-7
+    assert ((y.cpu().double() - exact).abs() <= allowed).all()
+    assert memory[rows].isnan().all() and memory[:, -3:].isnan().all()
+    return y
+
+
+@each_float
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("rows", [1, 8])
+def test_each_kernel(rows, bits, dtype, device, mapping):
+    qkv = [matrix(n, 2400, dtype, device, bits, bias=True) for n in (40, 9, 3)]
+    check(qkv, rows, dtype, device, normed=True)
+    check([matrix(21, 96, dtype, device, bits)], rows, dtype, device, scale=0.3, residual=True)
+    halves = [matrix(19, 320, dtype, device, bits, bias=True) for _ in range(2)]
+    check(halves, rows, dtype, device, normed=True, activation="silu")
+
+
+@given(
+    rows=st.integers(1, 8),
+    outputs=st.lists(st.integers(1, 70), min_size=1, max_size=3),
+    length=st.integers(1, 300),
+    stretch=st.sampled_from([1, 8, 64]),
+    activation=st.sampled_from(["", "", *ACTIVATIONS]),
+    normed=st.booleans(),
+    cap=st.sampled_from([0.0, 0.5, 30.0]),
+)
+def test_any_dense_shape(device, mapping, rows, outputs, length, stretch, activation, normed, cap):
+    torch.manual_seed(length)
+    outputs = [outputs[0]] * 2 if activation else outputs
+    made = [matrix(n, length * stretch, torch.bfloat16, device, bias=n % 2) for n in outputs]
+    check(made, rows, torch.bfloat16, device, normed=normed, activation=activation, cap=cap, residual=length % 2)
+
+
+@given(
+    rows=st.sampled_from([1, 1, 2, 5, 8]),
+    bits=st.sampled_from([4, 8]),
+    group=st.sampled_from([16, 32, 48, 128, 0]),
+    blocks=st.integers(1, 12),
+    shifts=st.sampled_from([None, "zeros", "offsets"]),
+    scale_dtype=st.sampled_from([torch.float16, torch.bfloat16]),
+)
+def test_any_low_bit_form(device, mapping, rows, bits, group, blocks, shifts, scale_dtype):
+    torch.manual_seed(blocks)
+    length = 384 * blocks
+    made = [matrix(n, length, torch.bfloat16, device, bits, group or length, shifts, scale_dtype) for n in (13, 32)]
+    check(made, rows, torch.bfloat16, device, normed=blocks % 2)
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+def test_large_fp16_activations_stay_finite(bits, device, mapping):
+    x = torch.full((1, 32), 3000, dtype=torch.float16, device=device)
+    assert check([matrix(8, 32, torch.float16, device, bits)], 1, torch.float16, device, x=x).isfinite().all()
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+def test_misaligned_rows(bits, device, mapping):
+    x = torch.randn(3, 67).to(device, torch.bfloat16)[:, 1:65]
+    check([matrix(10, 64, torch.bfloat16, device, bits)], 3, torch.bfloat16, device, x=x)
+
+
+@pytest.mark.parametrize("sub_group", [16, pytest.param(32, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("limit", [256, 448])
+def test_other_sub_groups_and_work_group_limits(sub_group, limit, runtime):
+    with as_gpu(sub_group, limit):
+        for rows, length in (1, 64), (1, 16384), (8, 4096):
+            check([matrix(5, length, torch.bfloat16, "cpu")], rows, torch.bfloat16, "cpu", normed=True)
+
+
+def test_results_repeat(device, mapping):
+    made, x = [matrix(300, 4096, torch.bfloat16, device)], torch.randn(8, 4096).to(device, torch.bfloat16)
+    assert same_bits(*(check(made, 8, torch.bfloat16, device, x=x) for _ in range(2)))
+
+
+def test_more_than_eight_rows_are_refused(device):
+    with pytest.raises(ValueError, match="product: expected at most 8 rows, got 9"):
+        check([matrix(4, 32, torch.float32, device)], 9, torch.float32, device)
+
+
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
+@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("rows", [3, 9])
+def test_fused_linear_and_its_gradients(rows, is_gated, activation, device):
+    shapes = [(1, rows, 24), (10, 24), (10,), (1, rows, 10), *[(10, 24), (10,)] * is_gated]
+    inputs, grad = [torch.randn(shape, device=device) for shape in shapes], torch.randn(1, rows, 10, device=device)
+
+    def ours(x, weight, bias, residual, up=None, up_bias=None):
+        return fused_linear(x, weight, bias, up=up, up_bias=up_bias, activation=activation, residual=residual)
+
+    def formula(x, weight, bias, residual, up=None, up_bias=None):
+        gate, other = x @ weight.T + bias, torch.ones(()) if up is None else x @ up.T + up_bias
+        return (formulas.glu(gate, other, activation) if activation else gate * other) + residual
+
+    with count_launches() as launches:
+        got = formulas.with_gradients(ours, inputs, [grad])
+    assert launches["product"] == (rows <= 8)
+    torch.testing.assert_close(got, formulas.with_gradients(formula, inputs, [grad]), rtol=1e-4, atol=1e-4)
+
+
+def test_fused_linear_is_a_whole_operator(device):
+    x, weight = torch.randn(2, 16, device=device, requires_grad=True), torch.randn(4, 16, device=device)
+    torch.library.opcheck(torch.ops.xpu_ops.fused_linear.default, (x, weight, None, weight, None, None, "silu"))
+    with pytest.raises(ValueError, match=r"fused_linear: expected residual of shape \[2, 4\], got \[4\]"):
+        fused_linear(x, weight, residual=weight[:, 0])

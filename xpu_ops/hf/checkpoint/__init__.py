@@ -1,0 +1,1 @@
+"""`load`, `quantize` and `dequantize`."""

@@ -1,0 +1,206 @@
+"""`load`: a patched model from a plain or a low-bit checkpoint."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...ops.checks import FLOATS
+from ...runtime.devices import find_device
+from ...weights.formats.stored import Checkpoint, MissingFile, refusal
+from ..patching import patch
+from ..staging import NAMED_WEIGHTS, STAGING_PREFIX
+from .assembly import assemble
+from .gguf_models import read_gguf
+from .quantizing import Recipe, settle
+from .sources import HUB_OPTIONS, Repository, WeightFiles, read_checkpoint
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+# Those of from_pretrained's options that have no meaning here, and what to do instead.
+_REFUSED = {
+    "load_in_4bit": "pass bits=4",
+    "load_in_8bit": "pass bits=8",
+    "load_in_low_bit": "pass bits=4 or bits=8",
+    "quantization_config": "pass bits=4 or bits=8",
+    **dict.fromkeys(
+        ("state_dict", "output_loading_info", "ignore_mismatched_sizes", "tp_plan", "distributed_config"),
+        "call from_pretrained, and then xpu_ops.patch or xpu_ops.quantize",
+    ),
+}
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    bits: int | None = None,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | str | None = None,
+    **options: Any,
+) -> Any:
+    """Load a language model, and return it patched. Low-bit weights stay low-bit, and are not rounded again.
+
+    It reads plain, GPTQ, AWQ, AutoRound, compressed-tensors and GGUF checkpoints.
+
+    Args:
+        source: A name on the Hugging Face Hub, a folder or a .gguf file.
+        bits: 4 or 8, to quantise a plain checkpoint as `quantize` does, one tensor at a time.
+        device: The default is the best one present.
+        dtype: Of the activations, and of what stays in floating point. The default is the checkpoint's.
+        options: As for `from_pretrained`, such as `gguf_file`, `revision` and `attn_implementation`. A pickle is
+            loaded only with `use_safetensors=False`, and a repository's code runs only with `trust_remote_code=True`.
+    """
+    if not isinstance(source, (str, os.PathLike)):
+        hint = " (for a model in memory, call xpu_ops.quantize)" if isinstance(source, torch.nn.Module) else ""
+        raise TypeError(f"load: expected source to be a name or a path, got {type(source).__name__}{hint}")
+    recipe = None if bits is None else Recipe(bits)
+    if recipe:
+        recipe.check("load")
+    for option, advice in _REFUSED.items():
+        if options.pop(option, None):
+            raise TypeError(f"load: {option} is not supported: {advice}")
+    where = _device(device, options.pop("device_map", None))
+    legacy_dtype = options.pop("torch_dtype", None)
+    chosen = _dtype(dtype or legacy_dtype)
+    try:
+        import transformers  # noqa: F401
+    except ModuleNotFoundError:
+        raise RuntimeError("load needs transformers: pip install 'transformers>=4.57'") from None
+    with torch.inference_mode(False), torch.no_grad():
+        model = _load(_source(os.fspath(source), options), recipe, where, chosen, options)
+    settle(model)
+    patch(model)
+    return model
+
+
+def _device(device: torch.device | str | None, device_map: Any) -> torch.device:
+    if isinstance(device_map, dict):
+        if len(set(device_map.values())) != 1:
+            raise ValueError(f"load: expected one device for the whole model, got the device_map {device_map}")
+        device_map = next(iter(device_map.values()))
+    named = device_map if device is None else device
+    if isinstance(named, int):
+        named = f"{find_device(None).type}:{named}"
+    return find_device(None if named in (None, "auto") else str(named))
+
+
+def _dtype(dtype: object) -> torch.dtype | None:
+    if dtype in (None, "auto"):
+        return None
+    if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
+        raise ValueError(f"load: expected dtype to be one of {', '.join(_DTYPES)}, got {dtype!r}")
+    return _DTYPES[name]
+
+
+def _source(name: str, options: dict[str, Any]) -> Repository:
+    """Takes its options out of `options`."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        if path.suffix in (".safetensors", ".bin", ".json"):
+            raise ValueError(f"load: expected a folder or a GGUF file, got {name}: pass its folder")
+        name, options["gguf_file"] = str(path.parent), path.name
+    elif path.is_dir():
+        name = str(path)
+    elif path.is_absolute() or name.startswith(".") or name.count("/") > 1 or name.lower().endswith(".gguf"):
+        raise MissingFile(f"there is no file or folder {name}")
+    return Repository(name, {key: options.pop(key) for key in HUB_OPTIONS if options.get(key) is not None})
+
+
+def _load(
+    source: Repository, recipe: Recipe | None, device: torch.device, dtype: torch.dtype | None, options: dict[str, Any]
+) -> Any:
+    import transformers
+
+    options = {key: value for key, value in options.items() if value is not None}
+    adapter = None if "gguf_file" in options else source.read_json("adapter_config.json")
+    if adapter and not source.find("config.json"):
+        return _load_with_adapter(source, adapter, recipe, device, dtype, options)
+    trust = {"trust_remote_code": bool(options.pop("trust_remote_code", False))}
+    weights_only = options.pop("weights_only", True)
+    pickles = options.pop("use_safetensors", None) is False or not weights_only
+    variant, generation = options.pop("variant", None), options.pop("generation_config", None)
+    implementations = {key: options.pop(key) for key in _IMPLEMENTATIONS if key in options}
+    config = options.pop("config", None)
+
+    if file := options.pop("gguf_file", None):
+        own_config, checkpoint, own_generation = read_gguf(source, file)
+        config = _overridden(config or own_config, source, trust, options)
+    else:
+        config = _overridden(config or source.name, source, trust, options)
+        settings = vars(config).pop("quantization_config", None)
+        settings = settings or vars(config.get_text_config()).pop("quantization_config", None)
+        settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
+        named = vars(config).pop(NAMED_WEIGHTS, None)
+        checkpoint = read_checkpoint(source, settings, WeightFiles(named, variant, pickles, weights_only))
+        staged = Path(named).parent if named and named.startswith(STAGING_PREFIX) else Path()  # by a killed save
+        own_generation = source.read_json(str(staged / "generation_config.json")) or {}
+        own_generation.pop("_from_model_config", None)  # with it, transformers 4 expects a hash of its own
+    if stored_bits := {stored.bits for stored in checkpoint.values()} - {0}:
+        if recipe and recipe.bits != min(stored_bits):
+            raise refusal(source.name, f"it has {min(stored_bits)} bits already, and is not rounded again: drop bits")
+        recipe = None
+    layers = getattr(config.get_text_config(), "num_hidden_layers", 0)
+    if isinstance(layers, int) and layers > len(checkpoint):
+        raise refusal(source.name, f"its configuration has {layers} layers, but it holds {len(checkpoint)} tensors")
+
+    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    dtype = dtype or _own_dtype(config, checkpoint)
+    with torch.device("meta"):
+        skeleton = auto.from_config(copy.deepcopy(config), **trust, **implementations)
+    if file and (extra := sorted(checkpoint.keys() - skeleton.state_dict().keys())):
+        raise refusal(extra[0], f"the {config.model_type} model that the file describes has no such tensor")
+    options = {"use_kernels": False, **options, **implementations}  # the Hub's kernels are remote code
+    model = assemble(skeleton, checkpoint, recipe, device, dtype, options)
+    model.name_or_path = model.config.name_or_path = source.name
+    if generation or own_generation:
+        model.generation_config = generation or transformers.GenerationConfig.from_dict(own_generation)
+    return model
+
+
+def _overridden(config: Any, source: Repository, trust: dict[str, bool], options: dict[str, Any]) -> Any:
+    """The configuration, given as an object or by its source, with those options that it has taken out of `options`."""
+    import transformers
+
+    if isinstance(config, (str, os.PathLike)):
+        hub = source.options if config == source.name else {}
+        if Path(config).is_dir() and not Repository(str(config), hub).find("config.json"):
+            files = ", ".join(sorted(path.name for path in Path(config).glob("*.gguf")))
+            raise MissingFile(f"{config} has no config.json" + f"; pass gguf_file, of {files}" * bool(files))
+        config, unused = transformers.AutoConfig.from_pretrained(
+            config, return_unused_kwargs=True, **hub, **trust, **options
+        )
+        for key in options.keys() - unused.keys():
+            del options[key]
+        return config
+    config = copy.deepcopy(config)
+    for key in [key for key in options if hasattr(config, key)]:
+        setattr(config, key, options.pop(key))
+    return config
+
+
+def _own_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype:
+    if named := _DTYPES.get(str(config.dtype).removeprefix("torch.")):
+        return named
+    floats = (stored for stored in checkpoint.values() if stored.dtype in FLOATS)
+    largest = max(floats, key=lambda stored: stored.size, default=None)
+    return largest.dtype if largest else torch.float32
+
+
+def _load_with_adapter(
+    source: Repository,
+    adapter: dict[str, Any],
+    recipe: Recipe | None,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    options: dict[str, Any],
+) -> Any:
+    if options.get("use_safetensors") is not False:
+        source.require("adapter_model.safetensors")
+    if not isinstance(name := adapter.get("base_model_name_or_path"), str) or not name or name == source.name:
+        raise refusal("adapter_config.json", f"expected a base_model_name_or_path, got {name!r}")
+    options |= {key: value for key, value in source.options.items() if key not in ("revision", "subfolder")}
+    model = _load(_source(name, options), recipe, device, dtype, options)
+    model.load_adapter(source.name, adapter_kwargs=dict(source.options))
+    return model

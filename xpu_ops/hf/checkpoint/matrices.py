@@ -1,0 +1,134 @@
+"""Finding a model's matrices, and which of them can be low-bit."""
+
+import fnmatch
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from ...ops.checks import FLOATS
+from ...weights.form import LowBitMatrix
+from ...weights.layers import UNQUANTIZED, is_transposed, make_low_bit
+from ..facts import Facts
+from ..fallback import is_ordinary
+from ..forms import Unmatched
+from ..patching import unpatch
+from ..probe import embedding
+from ..swap import form_of
+
+_ROUTERS = ("gate", "router", "shared_expert_gate")
+
+
+@dataclass
+class MatrixParameter:
+    """One parameter. It holds the owners and not the tensor, whose memory is then free once they let go of it."""
+
+    key: str
+    owners: dict[str, nn.Module] = field(default_factory=dict)  # by name; several where it is tied
+    is_table: bool = False
+    """Whether it is the head or the embedding."""
+    obstacle: str | None = None
+    """Why its owners cannot be low-bit layers."""
+    exemption: str | None = None
+    """Why it is better left in floating point."""
+
+    @property
+    def owner(self) -> nn.Module:
+        return next(iter(self.owners.values()))
+
+    @property
+    def parameter(self) -> Tensor:
+        return self.owner.get_parameter(self.key)
+
+    def as_rows(self, weight: Tensor) -> Tensor:
+        """Values for the parameter as [outputs, inputs]."""
+        return weight.T if is_transposed(type(self.owner)) else weight
+
+    def replace(self, matrix: LowBitMatrix) -> None:
+        for owner in dict.fromkeys(self.owners.values()):
+            unpatch(owner)
+            make_low_bit(owner, matrix)
+
+    def leave(self, reason: str) -> None:
+        for owner in self.owners.values():
+            vars(owner)[UNQUANTIZED] = reason
+
+
+def find_matrices(model: nn.Module, skip: Iterable[str] = ()) -> list[MatrixParameter]:
+    """Each parameter of two or more dimensions, once."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for pattern in skip:
+        if not any(_is_within(name, pattern) for name in modules):
+            raise ValueError(f"quantize: expected skip to name modules of the model, got {pattern!r}")
+    head, vocabulary = _head_and_vocabulary(modules.values())
+    adapters = {
+        f"{name}.{child}".lstrip(".")
+        for name, module in modules.items()
+        for child in getattr(type(module), "adapter_layer_names", ())
+    }
+    found: dict[int, MatrixParameter] = {}
+    for name, module in modules.items():
+        for key, parameter in module.named_parameters(recurse=False):
+            if parameter.dim() < 2:
+                continue
+            matrix = found.setdefault(id(parameter), MatrixParameter(key))
+            matrix.owners[name] = module
+            matrix.obstacle = matrix.obstacle or _obstacle(module, key, parameter)
+            if is_transposed(type(module)) != is_transposed(type(matrix.owner)):
+                matrix.obstacle = "it is tied to its transpose"
+            is_embedding = isinstance(module, nn.Embedding)
+            matrix.is_table |= is_embedding or module in head
+            parts = name.split(".")
+            if any(_is_within(name, pattern) for pattern in skip):
+                matrix.exemption = "skip names it, or a layer that it is tied to"
+            elif any(".".join(parts[:end]) in adapters for end in range(len(parts))):
+                matrix.exemption = "it belongs to an adapter"
+            elif is_embedding and vocabulary and parameter.shape[0] not in vocabulary:
+                matrix.exemption = "it is no table of tokens"
+            elif parts[-1] in _ROUTERS and parameter.shape[0] < parameter.shape[1]:
+                matrix.exemption = "it routes tokens to experts"
+    return list(found.values())
+
+
+def _is_within(name: str, pattern: str) -> bool:
+    """Whether `pattern` is some whole, consecutive parts of the dotted name."""
+    return fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")
+
+
+def _head_and_vocabulary(modules: Iterable[nn.Module]) -> tuple[set[nn.Module], set[int]]:
+    """The modules of the head, and the sizes of the tables of tokens, as far as transformers' models name them."""
+    head: set[nn.Module] = set()
+    vocabulary: set[int] = set()
+    for module in modules:
+        if isinstance(layer := _ask(module, "get_output_embeddings"), nn.Module):
+            head.update(layer.modules())
+        if isinstance(layer := _ask(module, "get_input_embeddings"), nn.Module):
+            vocabulary.update(table.num_embeddings for table in layer.modules() if isinstance(table, nn.Embedding))
+    return head, vocabulary
+
+
+def _ask(module: nn.Module, getter: str) -> object:
+    try:
+        return getattr(module, getter)()
+    except (AttributeError, NotImplementedError):
+        return None
+
+
+def _obstacle(module: nn.Module, key: str, parameter: Tensor) -> str | None:
+    is_linear = type(module) is nn.Linear or is_transposed(type(module))
+    if key != "weight" or not (is_linear or isinstance(module, nn.Embedding)):
+        return "it has code of its own" if isinstance(module, nn.Linear) else "it is no linear layer"
+    if not is_ordinary(parameter):
+        return f"its weight is a {type(parameter).__name__}"
+    if parameter.dtype not in FLOATS:
+        return f"its weight is {str(parameter.dtype).removeprefix('torch.')}"
+    if parameter.numel() == 0:
+        return "it is empty"
+    if "forward" in vars(module):
+        return "something else has replaced its forward"
+    if not is_linear and not form_of(module):
+        try:
+            embedding.recognize(module, Facts())
+        except Unmatched as reason:
+            return str(reason)
+    return None

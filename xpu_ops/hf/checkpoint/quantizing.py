@@ -1,0 +1,129 @@
+"""`quantize` and `dequantize`."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ...ops.checks import check_integer
+from ...ops.low_bit import BITS, GROUP_STEP
+from ...weights.form import LowBitMatrix, misfit
+from ...weights.layers import UNQUANTIZED, LowBitLayer, make_ordinary
+from ...weights.quantizer import quantize_matrix
+from ..patching import patch, require_module
+from ..saving import restore_saving, take_over_saving
+from .matrices import MatrixParameter, find_matrices
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    bits: int
+    group_size: int = 32
+    table_bits: int = 8
+    """For the head and the embedding."""
+
+    def check(self, function: str) -> None:
+        check_integer(function, "bits", self.bits)
+        check_integer(function, "group_size", self.group_size)
+        if self.bits not in BITS:
+            raise ValueError(f"{function}: expected bits to be 4 or 8, got {self.bits}")
+        if self.group_size <= 0 or self.group_size % GROUP_STEP:
+            raise ValueError(
+                f"{function}: expected group_size to be a positive multiple of {GROUP_STEP}, got {self.group_size}"
+            )
+
+    def apply(self, matrix: MatrixParameter, weight: Tensor, device: torch.device) -> bool:
+        """Gives the matrix's layers `weight` in low bits, on `device`. Where it cannot, it notes why."""
+        dtype = matrix.parameter.dtype
+        reason = matrix.obstacle or matrix.exemption or misfit(matrix.as_rows(weight).shape[1], self.group_size)
+        if not reason and weight.is_meta:
+            reason = "its weight is on the meta device"
+        if not reason:
+            bits = self.table_bits if matrix.is_table else self.bits
+            if rounded := quantize_matrix(matrix.as_rows(weight), bits, self.group_size, device, dtype):
+                matrix.replace(rounded)
+                return True
+        matrix.leave(reason or "it holds NaN or infinity")
+        return False
+
+
+def quantize(model: Model, bits: int = 4, *, group_size: int = 32, skip: Iterable[str] | str = ()) -> Model:
+    """Round the linear layers of `model` to low bits, in place, and patch it. It needs no calibration data.
+
+    The head and the embedding take 8 bits, and stay tied. A matrix that cannot be quantised stays as it is, and
+    `patch(model)` reports why. One that is low-bit already is not rounded again.
+
+    Args:
+        model: A transformers model, or any other module.
+        bits: 4 or 8.
+        group_size: The weights that share a scale: a multiple of 16.
+        skip: Modules to leave, with all that they hold. Each is some parts of a dotted name, such as "lm_head" or
+            "layers.0.mlp", and may have wildcards.
+
+    Returns:
+        `model`.
+    """
+    return quantize_by(Recipe(bits, group_size), model, skip)
+
+
+def quantize_by(recipe: Recipe, model: Model, skip: Iterable[str] | str = ()) -> Model:
+    require_module("quantize", model)
+    recipe.check("quantize")
+    names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"quantize: expected skip to be a list of names, got {skip!r}")
+    matrices = find_matrices(model, names)
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            done = [recipe.apply(matrix, matrix.parameter, matrix.parameter.device) for matrix in matrices]
+    finally:  # after an interrupt, each layer is whole, and a second call does the rest
+        settle(model)
+    if not any(done):
+        _explain_no_change(model, recipe.bits, matrices)
+    patch(model)
+    return model
+
+
+def settle(model: nn.Module) -> None:
+    """Keeps the methods of each transformers model within `model` working, now that its layers may be low-bit."""
+    for module in reversed(list(model.modules())):
+        if hasattr(type(module), "save_pretrained") and hasattr(type(module), "config_class"):
+            matrix = next((inner for inner in module.modules() if isinstance(inner, LowBitMatrix)), None)
+            if matrix is not None:
+                take_over_saving(module)
+                if next(module.parameters(), None) is None:  # OLMo's norms have none
+                    matrix.add_marker()
+
+
+def _explain_no_change(model: nn.Module, bits: int, matrices: list[MatrixParameter]) -> None:
+    present = {module.bits for module in model.modules() if isinstance(module, LowBitMatrix)}
+    if present and bits != min(present):
+        raise ValueError(
+            f"quantize: expected weights to round to {bits} bits, got a model that has {min(present)} bits already"
+        )
+    if not present:
+        reason = vars(matrices[-1].owner)[UNQUANTIZED] if matrices else "it has none"
+        warnings.warn(f"xpu_ops.quantize: no matrix of this model was quantised: {reason}", stacklevel=4)
+
+
+def dequantize(model: Model) -> Model:
+    """Give `model` ordinary layers back, in place, and return it. Their weights keep the rounding."""
+    require_module("dequantize", model)
+    tied: dict[int, list[LowBitLayer]] = {}
+    for module in model.modules():
+        if isinstance(module, LowBitLayer):
+            tied.setdefault(id(module.matrix), []).append(module)
+    # Under an adapter they are frozen, as the other weights are.
+    requires_grad = all(parameter.requires_grad for parameter in model.parameters() if parameter.numel())
+    with torch.inference_mode(False), torch.no_grad():
+        for layers in tied.values():
+            make_ordinary(layers, requires_grad)
+    for module in model.modules():
+        vars(module).pop(UNQUANTIZED, None)
+        restore_saving(module)
+    return model

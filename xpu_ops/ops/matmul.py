@@ -1,0 +1,58 @@
+"""Matmuls of a few tokens, with what comes before and after them in the same launch.
+
+The records are those of sycl/kernels/matmul.cpp, which reads their fields by name.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..runtime.library import kernels
+from .operator import Launch
+
+MAX_TOKENS: int = kernels.MAX_TOKENS
+
+
+class Weights(NamedTuple):
+    """Contiguous weights [N, K] in the input's dtype, or, with `bits`, the planes of the low-bit form."""
+
+    weight: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    offsets: Tensor | None = None
+    bias: Tensor | None = None
+    bits: int = 0
+
+
+class FusedNorm(NamedTuple):
+    """An RMS norm that multiplies by `gain + shift`."""
+
+    gain: Tensor | None
+    eps: float
+    shift: float = 0.0
+
+
+class Epilogue(NamedTuple):
+    """`residual + cap * tanh(scale * activation(y) / cap)`. A `cap` of 0 is none."""
+
+    activation: str = ""
+    is_gated: bool = False
+    """Whether there are two matrices, and the second's result multiplies the first's after the activation."""
+    scale: float = 1.0
+    cap: float = 0.0
+    residual: Tensor | None = None
+
+
+def matmul(
+    launch: Launch,
+    x: Tensor,
+    matrices: Sequence[Weights],
+    y: Tensor,
+    norm: FusedNorm | None = None,
+    epilogue: Epilogue | None = None,
+) -> Any:
+    """Writes the products of `x` [tokens, K] with up to three matrices, which are stored alike, side by side to `y`."""
+    if matrices[0].bits and (x.storage_offset() | x.stride(0)) * x.element_size() % kernels.PACK_BYTES:
+        x = x.new_empty(x.shape).copy_(x)
+    return launch("matmul", x, y, tuple(matrices), norm, epilogue)

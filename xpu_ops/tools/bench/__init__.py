@@ -1,0 +1,1 @@
+"""`xpu-ops bench` and `xpu-ops bench decode`."""

@@ -1,0 +1,208 @@
+"""`xpu-ops bench decode`: times `generate` on the plan beside the best that a user has without it, in one run."""
+
+import argparse
+import contextlib
+import dataclasses
+import gc
+import json
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+import xpu_ops
+
+from ...hf.checkpoint.quantizing import Recipe
+from ...hf.decoding import engine
+from .. import info, models
+from ..flags import output_file, positive
+from .int4_peer import use_torch_int4
+from .llamas import SHAPES, empty_llama, random_llama
+from .timer import free_bytes, peak_bytes, time_calls, wait
+
+OURS, PLAIN = "xpu_ops", "xpu_ops, plain launches"
+STOCK, COMPILED, INT4 = "stock", "stock, compiled", "torch's 4-bit product, compiled"
+_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
+_ROUNDS, _COPY_BYTES = 3, 1 << 29
+
+
+@dataclasses.dataclass(frozen=True)
+class DecodeFigures:
+    token_ms: float
+    token_bytes: int
+    """That a step must read: its weights, and the cache at its mean length."""
+    first_token_ms: float
+    first_call_s: float
+    """What the first call takes beyond a later one."""
+    peak_bytes: int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    models.add_arguments(parser, default_model=None)
+    parser.add_argument("--shape", choices=SHAPES, help="of the random Llama (default: 135m on cpu, else 1b)")
+    parser.add_argument("--all-matrices", action="store_true", help="give its head and embedding --bits too, not 8")
+    parser.add_argument("--prompt", type=positive, default=128, metavar="N", help="tokens (default: %(default)s)")
+    parser.add_argument("--tokens", type=positive, metavar="N", help="to generate (default: 32 on cpu, else 256)")
+    parser.add_argument("--batch-size", "--rows", dest="rows", type=positive, default=1, metavar="N", help="default: 1")
+    parser.add_argument("--sample", action="store_true", help="temperature 0.7, top-k 50 and top-p 0.9, not greedy")
+    parser.add_argument("--no-peers", action="store_true", help="time xpu_ops alone; compiling takes minutes")
+    parser.add_argument("--json", type=output_file, metavar="FILE", help="write the figures")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    device = models.chosen_device(arguments.device)
+    tokens = arguments.tokens or (32 if device.type == "cpu" else 256)
+    if tokens < 2:
+        raise ValueError("bench decode: expected at least 2 tokens, as the first comes from the prompt, got 1")
+    if arguments.model and (arguments.shape or arguments.all_matrices):
+        raise ValueError("bench decode: --shape and --all-matrices are for the random Llama, not for --model")
+    name, make = _maker(arguments, device)
+    speed = copy_speed(device)
+    setup = {"model": name, "device": info.describe(device), **info.versions(), "copy GB/s": round(speed / 1e9, 1)}
+    setup |= {key: getattr(arguments, key) for key in ("bits", "prompt", "rows", "sample")} | {"tokens": tokens}
+    print(f"{device}: {setup['device']}, torch {setup['torch']}, transformers {setup['transformers']}")
+    print(f"{name}: {arguments.rows} x ({arguments.prompt} + {tokens}) tokens. A copy moves {speed / 1e9:.0f} GB/s.\n")
+    print(f"{'':33}ms a token  tokens/s    GB/s of limit  first token      peak  warm-up")
+
+    results: dict[str, Any] = {}
+    for contender, setting in _contenders(arguments, device, make):
+        try:
+            with setting as (model, options):
+                options |= _SAMPLING if arguments.sample else {"do_sample": False}
+                figures = measure(model, arguments.rows, arguments.prompt, tokens, **options)
+                del model
+            results[contender], line = dataclasses.asdict(figures), _row(figures, arguments.rows, speed)
+        except Exception as error:
+            if contender in (OURS, PLAIN):
+                raise
+            results[contender] = line = (
+                f"did not run: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            )
+        print(f"{contender:32}{line}", flush=True)
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"setup": setup, "results": results}, indent=1) + "\n")
+
+
+def measure(model: Any, batch_size: int, prompt: int, tokens: int, **options: Any) -> DecodeFigures:
+    """A token's time is that of a whole call less that of a call for one token, so it includes what a call sets up."""
+    device = model.device
+    ids = torch.randint(
+        3, model.config.vocab_size, (batch_size, prompt), generator=torch.Generator().manual_seed(0)
+    ).to(device)
+    options |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "eos_token_id": None, "pad_token_id": 0}
+
+    def seconds(count: int) -> float:
+        wait(device)
+        start = time.perf_counter()
+        model.generate(**options, max_new_tokens=count)
+        wait(device)
+        return time.perf_counter() - start
+
+    first_call = seconds(tokens)
+    whole, first = map(statistics.median, zip(*[(seconds(tokens), seconds(1)) for _ in range(_ROUNDS)], strict=True))
+    peak = peak_bytes(lambda: seconds(2 if device.type == "cpu" else tokens), device)  # the CPU's count is slow
+    read = weight_bytes(model, in_a_step=True) + batch_size * _cache_bytes(model, prompt + tokens // 2)
+    return DecodeFigures(
+        1e3 * (whole - first) / (tokens - 1), read, 1e3 * first, first_call - whole, weight_bytes(model) + peak
+    )
+
+
+def copy_speed(device: torch.device) -> float:
+    """Bytes read and written in a second."""
+    source = torch.rand(min(_COPY_BYTES, (free_bytes(device) or 1 << 40) // 4) // 4, device=device)
+    target = torch.neg(source)
+    return 2e6 * source.nbytes / time_calls({"": lambda: torch.neg(source, out=target)}, device)[""].device_us
+
+
+def weight_bytes(model: Any, in_a_step: bool = False) -> int:
+    """A step reads only a row of an embedding that is not the head too."""
+
+    def tensors(module: Any) -> dict[int, int]:
+        return {id(x): x.nbytes for x in (*module.parameters(), *module.buffers())}
+
+    table = tensors(model.get_input_embeddings()).keys() - tensors(model.get_output_embeddings()).keys()
+    return sum(size for key, size in tensors(model).items() if not (in_a_step and key in table))
+
+
+def _cache_bytes(model: Any, length: int) -> int:
+    with torch.no_grad():
+        outputs = model(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=model.device), use_cache=True)
+    layers = next(value for value in outputs.values() if hasattr(value, "layers")).layers
+    layers = [layer for layer in layers if getattr(layer, "keys", None) is not None]
+    return sum((x.keys.nbytes + x.values.nbytes) * min(length, getattr(x, "sliding_window", length)) for x in layers)
+
+
+def _maker(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Callable[[int | None], Any]]:
+    """The model's name, and what makes it, patched, in a number of bits."""
+    source = models.ModelChoice.from_arguments(
+        argparse.Namespace(**{**vars(arguments), "model": arguments.model or "random"})
+    )
+
+    def loaded(bits: int | None) -> Any:
+        own = dataclasses.replace(source, bits=bits)
+        own.config()  # refuses one that does not fit
+        return own.model()
+
+    if arguments.model:
+        return arguments.model, loaded
+    shape, dtype = arguments.shape or ("135m" if device.type == "cpu" else "1b"), source.dtype or torch.bfloat16
+
+    def made(bits: int | None) -> Any:
+        needed = empty_llama(shape, dtype).num_parameters() * (bits or 8 * dtype.itemsize) // 8
+        if needed > (free := free_bytes(device) or needed):
+            raise RuntimeError(
+                f"its weights take {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free: try --bits 4"
+            )
+        table_bits = bits if bits and arguments.all_matrices else 8
+        return random_llama(shape, dtype, device, Recipe(bits, table_bits=table_bits) if bits else None)
+
+    return f"a random Llama of {shape.upper()}, {str(dtype).removeprefix('torch.')}", made
+
+
+def _contenders(
+    arguments: argparse.Namespace, device: torch.device, make: Callable[[int | None], Any]
+) -> Iterator[tuple[str, Any]]:
+    """Each name, with a context that gives its model and its options. One model at a time is in memory."""
+    held: dict[int | None, Any] = {}
+    compiled: dict[str, Any] = {"cache_implementation": "static"}
+
+    @contextlib.contextmanager
+    def setting(bits: int | None, change: Callable[[Any], object], options: dict[str, Any]) -> Iterator[Any]:
+        if bits not in held:
+            held.clear()
+            gc.collect()
+            held[bits] = make(bits)
+        change(held[bits])
+        yield held[bits], dict(options)
+
+    def check_plan(model: Any) -> None:
+        if not (verdict := xpu_ops.patch(model).decode):
+            print(f"({verdict})")
+
+    def compile_anywhere(model: Any) -> None:
+        """`generate` compiles by itself on a GPU."""
+        xpu_ops.unpatch(model)
+        torch.compiler.reset()
+        if device.type == "cpu":
+            model.forward = torch.compile(type(model).forward.__get__(model))
+
+    yield OURS, setting(arguments.bits, check_plan, {})
+    if device.type == "cuda":
+        yield PLAIN, setting(arguments.bits, lambda model: engine.set_launch_mode(model, uses_graph=False), {})
+    if arguments.no_peers:
+        return
+    if arguments.bits == 4:
+        yield INT4, setting(4, lambda model: compile_anywhere(use_torch_int4(model)), compiled)
+    yield STOCK, setting(None, lambda model: xpu_ops.unpatch(xpu_ops.dequantize(model)), {})
+    yield COMPILED, setting(None, compile_anywhere, compiled)
+
+
+def _row(figures: DecodeFigures, batch_size: int, copy_speed: float) -> str:
+    speed = 1e3 * figures.token_bytes / figures.token_ms
+    return (
+        f"{figures.token_ms:11.3f}{1e3 * batch_size / figures.token_ms:10.1f}{speed / 1e9:8.0f}"
+        f"{speed / copy_speed:9.0%}"
+        f"{figures.first_token_ms:10.1f} ms{figures.peak_bytes / 1e9:7.2f} GB{figures.first_call_s:7.1f} s"
+    )

@@ -1,0 +1,128 @@
+"""The part of `check` that decodes: Llamas with random weights, against transformers' own forward on the CPU."""
+
+import copy
+import importlib.util
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+import xpu_ops
+
+from ...hf.checkpoint.quantizing import Recipe
+from ...hf.decoding import engine
+from ..bench import decode as bench_decode
+from ..bench.llamas import random_llama
+from ..bench.timer import free_bytes
+from ..formulas import Mismatch, relative_error
+
+_FLOATS = (torch.bfloat16, torch.float16)
+_TINY = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+_1B_NEEDS = 5 << 30  # bytes, with room for the quantiser
+_PROMPT, _CHECKED_TOKENS = 40, 12  # the prompt is long enough for attention to work in several KV splits
+_TOP_K = 5
+
+
+def steps(device: torch.device) -> dict[str, Callable[[], str]]:
+    found: dict[str, Callable[[], str]] = {"low-bit layers": partial(_low_bit_layers, device)}
+    if not importlib.util.find_spec("transformers"):
+        return found | {"decoding": lambda: "not run: it needs transformers: pip install 'transformers>=4.57'"}
+    found |= {f"decoding in {bits} bits": partial(_logits, bits, device) for bits in (16, 8, 4)}
+    found["sampling"] = partial(_sampling, device)
+    return found | {f"speed of decoding in {bits} bits": partial(_speed, bits, device) for bits in (16, 4)}
+
+
+def _low_bit_layers(device: torch.device) -> str:
+    torch.manual_seed(0)
+    for dtype, bits in itertools.product(_FLOATS, (8, 4)):
+        layers = nn.Sequential(nn.Embedding(64, 256), nn.Linear(256, 96)).to(device, dtype)
+        before = [weight.detach().cpu().double() for weight in layers.parameters()]
+        reference = _stock(xpu_ops.quantize(layers, bits)).double().requires_grad_(False)
+        # The device has also dequantised the reference.
+        if not (error := relative_error(list(reference.parameters()), before)) <= 2.5 / 2**bits:
+            raise Mismatch(f"in {bits} bits and {dtype}, the weights are off by {error:.2g}")
+        for tokens in 1, 5, 37:
+            ids = torch.randint(64, (tokens,), device="cpu")
+            error = relative_error([layers(ids.to(device)).detach()], [reference(ids)])
+            if not error <= torch.finfo(dtype).eps:
+                raise Mismatch(f"in {bits} bits and {dtype}, the relative error of {tokens} tokens is {error:.2g}")
+    return "ok: look-ups and matmuls in 8 and 4 bits match the dequantised weights"
+
+
+def _logits(bits: int, device: torch.device) -> str:
+    worst = 0.0
+    for dtype in _FLOATS:
+        model = _tiny_llama(bits, dtype, device)
+        stock = _stock(model)
+        for batch_size in 1, 3:
+            result = _generate(model, batch_size, do_sample=False)
+            ids, logits = result.sequences.cpu(), torch.stack(result.logits, 1).cpu()
+            if not torch.equal(logits.argmax(-1), ids[:, _PROMPT:]):
+                raise Mismatch(f"in {dtype}, a greedy token in a batch of {batch_size} does not have the highest logit")
+            with torch.no_grad():
+                eager, exact = (m(ids[:, :-1]).logits[:, _PROMPT - 1 :] for m in (stock, copy.deepcopy(stock).double()))
+            error, allowed = relative_error([logits], [exact]), 2 * relative_error([eager], [exact])
+            if not error <= allowed:
+                raise Mismatch(f"in {dtype} and a batch of {batch_size}, logits are off by {error:.2g} > {allowed:.2g}")
+            worst = max(worst, error / allowed)
+    return f"ok: the plan's logits for batches of 1 and 3 in bf16 and fp16, with {worst:.0%} of the allowed error"
+
+
+def _sampling(device: torch.device) -> str:
+    result = _generate(_tiny_llama(16, torch.bfloat16, device), 3, do_sample=True, top_k=_TOP_K, output_scores=True)
+    logits, scores = (torch.stack(x, 1).cpu() for x in (result.logits, result.scores))
+    kept = logits >= logits.topk(_TOP_K).values[..., -1:]
+    drawn = result.sequences[:, _PROMPT:, None].cpu()
+    if not torch.equal(scores.isfinite(), kept) or not kept.gather(-1, drawn).all():
+        raise Mismatch(f"it does not draw among the top {_TOP_K}")
+    if torch.equal(drawn[..., 0], logits.argmax(-1)):
+        raise Mismatch("it always draws the likeliest token")
+    return f"ok: draws among the top {_TOP_K}"
+
+
+def _speed(bits: int, device: torch.device) -> str:
+    bandwidth = bench_decode.copy_speed(device)
+    shape = "1b" if (free_bytes(device) or 0) > _1B_NEEDS else "135m"
+    model = random_llama(shape, torch.bfloat16, device, None if bits == 16 else Recipe(bits))
+    figures = bench_decode.measure(model, 1, _PROMPT, 16 if device.type == "cpu" else 128, do_sample=False)
+    _require_plan(model)
+    speed = 1e3 * figures.token_bytes / figures.token_ms
+    return (
+        f"{1e3 / figures.token_ms:.0f} tokens/s on a Llama of {shape.upper()}: {speed / 1e9:.0f} GB/s, "
+        f"{speed / bandwidth:.0%} of the bandwidth that a copy reaches ({bandwidth / 1e9:.0f} GB/s)"
+    )
+
+
+def _tiny_llama(bits: int, dtype: torch.dtype, device: torch.device) -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    # Weights of this spread make every op move the logits.
+    config = LlamaConfig(**_TINY, num_hidden_layers=2, vocab_size=1024, initializer_range=_TINY["hidden_size"] ** -0.5)
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(config).to(device, dtype).eval()
+    xpu_ops.patch(model if bits == 16 else xpu_ops.quantize(model, bits))
+    return model
+
+
+def _stock(model: nn.Module) -> nn.Module:
+    """A copy on the CPU that runs none of our kernels."""
+    stock = xpu_ops.dequantize(copy.deepcopy(model)).cpu()
+    xpu_ops.unpatch(stock)
+    return stock
+
+
+def _generate(model: Any, batch_size: int, **options: Any) -> Any:
+    ids = torch.randint(model.config.vocab_size, (batch_size, _PROMPT), device="cpu").to(model.device)
+    options |= {"attention_mask": torch.ones_like(ids), "eos_token_id": None, "pad_token_id": 0}
+    options |= {"max_new_tokens": _CHECKED_TOKENS, "return_dict_in_generate": True, "output_logits": True}
+    result = model.generate(ids, **options)
+    _require_plan(model)
+    return result
+
+
+def _require_plan(model: nn.Module) -> None:
+    if not (verdict := engine.last_call(model)):
+        raise Mismatch(f"it decodes without the plan: {verdict.detail if verdict is not None else 'it is not patched'}")
