@@ -13,7 +13,9 @@ from tests.commands.support import save_checkpoint
 from tests.decode.compare import STEPS, assert_planned, assert_same_output, cache_of, padded, pair, replays, run
 from tests.hf.tiny import VOCABULARY, tokens
 from xpu_ops.decode import cache
-from xpu_ops.hf.decoding import rules, seams, session
+from xpu_ops.hf.decoding import processors, seams, session
+
+pytestmark = pytest.mark.usefixtures("either_pace")
 
 
 @pytest.fixture(scope="module")
@@ -62,8 +64,8 @@ IN_TORCH = [
 def test_a_seed_gives_stocks_tokens_and_random_state(options, models, device):
     stock, model = models
     is_native, options = options in IN_THE_KERNEL, {"do_sample": True, **options}
-    split, in_torch = rules.split_processors, []
-    with mock.patch("xpu_ops.hf.decoding.loop.split_processors", lambda *a: in_torch.append(split(*a)) or in_torch[-1]):
+    split, in_torch = processors.split_processors, []
+    with mock.patch.object(processors, "split_processors", lambda *a: in_torch.append(split(*a)) or in_torch[-1]):
         assert_planned(stock, model, padded(device), **options)
     assert (len(in_torch[0][0]) == 0) == is_native
     ours = random_state(device)

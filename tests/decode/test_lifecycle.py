@@ -2,9 +2,9 @@
 
 import copy
 import gc
-import inspect
 import io
 import sys
+import types
 import weakref
 from unittest import mock
 
@@ -115,9 +115,39 @@ def test_a_change_takes_effect_on_the_plan(change, models, device):
 def test_a_scale_that_the_plan_holds_by_value(device):
     stock, model = pair("gemma3_text", device)
     run(model, padded(device))
-    for each in stock, model:
-        each.model.embed_tokens.embed_scale.fill_(0.5)
+    for change in lambda scale: scale.fill_(0.5), lambda scale: scale.data.mul_(2):
+        for each in stock, model:
+            change(each.model.embed_tokens.embed_scale)
+        assert_planned(stock, model, padded(device))
+
+
+def test_a_scale_that_is_one_of_several_or_no_buffer(device):
+    stock, model = pair("llama", device)
+    layer = type(stock.model.layers[0])
+    forward = layer.forward
+
+    def scaled(self, x, *args, **kwargs):
+        return forward(self, x * self.several[1] * float(self.plain), *args, **kwargs)
+
+    layers = [*stock.model.layers, *model.model.layers]
+    for each in layers:
+        each.several, each.plain = nn.Buffer(torch.ones(3, device=device)), torch.ones((), device=device)
+    with mock.patch.object(layer, "forward", scaled):
+        for name in "several", "plain", "several":
+            for each in layers:
+                getattr(each, name).data.mul_(1.5)
+            assert_planned(stock, model, padded(device))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantize_and_dequantize_after_generate_stay_on_the_plan(bits, models, device):
+    model = xpu_ops.quantize(models[1], bits, skip="lm_head")
+    stock = xpu_ops.dequantize(copy.deepcopy(model))
+    xpu_ops.unpatch(stock)
     assert_planned(stock, model, padded(device))
+    assert_planned(stock, xpu_ops.dequantize(model), padded(device))
+    xpu_ops.unpatch(model.model.norm)
+    assert_same_output(run(model, padded(device)), run(stock, padded(device)))
 
 
 def test_an_unchanged_model_is_traced_once(models, device):
@@ -203,13 +233,9 @@ def test_autocast_and_an_assistant(models, device, caplog):
 
 
 def test_a_forward_that_gets_more_inputs_runs_itself(models, device, caplog):
-    def prepare(self, *args, **kwargs):
-        return {**transformers.GenerationMixin.prepare_inputs_for_generation(self, *args, **kwargs), "extra": 1}
-
-    prepare.__signature__ = inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation)
-
-    with mock.patch.object(type(models[0]), "prepare_inputs_for_generation", prepare):
-        assert_passes_by(*models, padded(device), "its forward gets extra", caplog, trials=1)
+    inputs = padded(device) | {"is_causal": True}
+    with mock.patch.object(type(models[0]), "_validate_model_kwargs"):
+        assert_passes_by(*models, inputs, "its forward gets is_causal", caplog, trials=1)
 
 
 def test_copies_and_pickles_make_their_own_plans(models, device):
@@ -243,7 +269,7 @@ def test_a_release_of_transformers_with_another_loop(device):
     def other(self, input_ids, **options):
         raise AssertionError
 
-    other.__module__ = mixin.__module__
+    other = types.FunctionType(other.__code__, vars(sys.modules[mixin.__module__]))
     with mock.patch.object(mixin, "_sample", other):
         assert "a generation loop that xpu_ops does not know" in xpu_ops.patch(model).decode.detail
     assert type(model) is transformers.LlamaForCausalLM

@@ -124,7 +124,7 @@ def test_results_repeat(device, mapping):
 
 
 def test_more_than_eight_rows_are_refused(device):
-    with pytest.raises(ValueError, match="product: expected at most 8 rows, got 9"):
+    with pytest.raises(ValueError, match="matmul: expected at most 8 tokens, got 9"):
         check([matrix(4, 32, torch.float32, device)], 9, torch.float32, device)
 
 
@@ -144,7 +144,7 @@ def test_fused_linear_and_its_gradients(rows, is_gated, activation, device):
 
     with count_launches() as launches:
         got = formulas.with_gradients(ours, inputs, [grad])
-    assert launches["product"] == (rows <= 8)
+    assert launches["matmul"] == (rows <= 8)
     torch.testing.assert_close(got, formulas.with_gradients(formula, inputs, [grad]), rtol=1e-4, atol=1e-4)
 
 

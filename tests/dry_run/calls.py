@@ -7,7 +7,7 @@ import torch
 
 import xpu_ops
 from tests.support import CPU, FLOATS
-from xpu_ops.decode.sampler import Rules, Sampler
+from xpu_ops.decode.sampler import Progress, Rules, Sampler
 from xpu_ops.ops.attention import KvCache, Projections, Scoring
 from xpu_ops.ops.low_bit import low_bit_embedding
 from xpu_ops.ops.matmul import FusedNorm, Weights, matmul
@@ -99,7 +99,7 @@ def sample():
     for dtype, draws in itertools.product(FLOATS, (False, True)):
         sampler = Sampler(2, 1000, CPU)
         sampler.begin(Rules(draws=draws), torch.zeros(2, 1, dtype=torch.int64))
-        sampler.choose(torch.ones(2, 1000, dtype=dtype), 1, 1, 0, 0, None)
+        sampler.choose(torch.ones(2, 1000, dtype=dtype), 1, Progress(1), None)
 
 
 def everything(device):

@@ -336,7 +336,7 @@ def test_a_quantized_embedding_is_never_bypassed(device):
     stock.weight = model.weight = nn.Parameter(stock.weight.detach().as_subclass(Quantized))
     with pytest.warns(RuntimeWarning, match="Embedding runs PyTorch"):
         assert torch.equal(model(ids), stock(ids))
-    assert_skipped(stock, "embedding", "its weight is a Quantised")
+    assert_skipped(stock, "embedding", "its weight is a Quantized")
 
 
 def test_a_parametrization_added_later_is_used_and_survives_unpatch(device):

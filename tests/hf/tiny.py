@@ -55,9 +55,11 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "gemma3n_text": {"activation_sparsity_pattern": [0.95, 0.0]},
     "granitemoehybrid": {"position_embedding_type": "rope", "layer_types": ["mamba", "attention"]},
     "kolibri1_1": {"index_num_heads": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8},
     "lfm3": {"layer_types": ["conv", "full_attention"]},
+    "mllama_text_model": {"num_hidden_layers": 3, "cross_attention_layers": [1]},
     "qwen2_vl_text": {"rope_scaling": {"rope_type": "default", "mrope_section": [2, 2, 4]}},
     "qwen4_exp_text": {
         "indexer_n_heads": 4,

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..ops.checks import shape_error
 from ..runtime import devices
 from ..runtime.library import kernels
+from .readback import Readback
 
 MAX_VOCABULARY: int = kernels.MAX_VOCABULARY
 
@@ -31,14 +32,16 @@ class Rules:
     """The first tokens of the prompt, for each sequence or for all, that the penalty leaves out."""
 
 
-# sycl/kernels/sample.cpp reads the fields of these records, and of `Rules`, by name.
-class _Progress(NamedTuple):
+class Progress(NamedTuple):
     cached: int
-    finished: int
-    pad: int
-    bans_stops: bool
+    """The tokens in the KV cache."""
+    finished: int = 0
+    """A bit for each sequence that gets `pad`, which is not negative."""
+    pad: int = 0
+    bans_stops: bool = False
 
 
+# sycl/kernels/sample.cpp reads the fields of these records, and of the two above, by name.
 class _Workspace(NamedTuple):
     scores: Tensor
     noise: Tensor | None
@@ -60,21 +63,24 @@ class Sampler:
         """How many tokens come before those in `tokens`."""
         self._scores, self._noise = torch.empty(2, batch_size, vocabulary, dtype=torch.float32, device=device)
         self._combs = torch.empty(batch_size, 3, -(-vocabulary // kernels.COMB_TEETH), dtype=torch.int32, device=device)
-        is_gpu = device.type != "cpu"
-        self._on_host = torch.zeros(batch_size, dtype=torch.int64, device="cpu", pin_memory=is_gpu)
-        self._chosen = torch.get_device_module(device).Event() if is_gpu else None
-        self._stream: torch.Stream | None = None
+        self.stream: torch.Stream | None = None
+        self._on_host = Readback(batch_size, device)
+        self._given: list[int] | None = None
         self._rules = Rules()
         self._marks: Tensor | None = None
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return not self.tokens.is_cpu
 
     def begin(self, rules: Rules, prompt: Tensor) -> None:
         """Starts a sequence on the current stream, after whatever the last one left queued on its own."""
         device = self.tokens.device
-        if self._chosen is not None:
+        if device.type != "cpu":
             stream = torch.get_device_module(device).current_stream(device)
-            if self._stream is not None and stream != self._stream:
-                stream.wait_stream(self._stream)
-            self._stream = stream
+            if self.stream is not None and stream != self.stream:
+                stream.wait_stream(self.stream)
+            self.stream = stream
         self._rules, self._marks = rules, None
         if rules.penalty != 1 or rules.stops:
             batch_size, vocabulary = self._scores.shape
@@ -89,33 +95,32 @@ class Sampler:
             self._marks = marks[:, :vocabulary].contiguous()
 
     def set(self, tokens: Tensor, cached: int) -> None:
+        """Takes tokens that were chosen elsewhere."""
         self.tokens.copy_(tokens)
         self.position.fill_(cached)
+        self._given = tokens.tolist()
 
-    def choose(self, logits: Tensor, length: int, cached: int, finished: int, pad: int, scores: Tensor | None) -> None:
-        """Queues the choice for sequences of `length`, of which `cached` tokens are in the cache.
-
-        The sequences whose bit is set in `finished` get `pad`. `scores`, if given, gets the logits after the rules.
-        """
+    def choose(self, logits: Tensor, length: int, progress: Progress, scores: Tensor | None) -> None:
+        """Queues the choice for sequences of `length`. `scores`, if given, gets the logits after the rules."""
         rules = self._rules
         if logits.shape != self._scores.shape:
             raise shape_error("sample", "scores", str(list(self._scores.shape)), logits)
         # torch.multinomial draws the same numbers, so a seed gives its tokens and leaves the same random state.
         noise = self._noise.exponential_() if rules.draws else None
-        progress = _Progress(cached, finished, pad, bans_stops=length < rules.least_length)
+        progress = progress._replace(bans_stops=True) if length < rules.least_length else progress
         work = _Workspace(
             self._scores if scores is None else scores, noise, self._marks, self._combs, scores is not None
         )
-        results = _Results(self.tokens, self._on_host.data_ptr(), self.position)
+        results = _Results(self.tokens, self._on_host.memory.data_ptr(), self.position)
         devices.launch("sample", logits, rules, progress, work, results)
-        if self._chosen is not None:
-            self._chosen.record(self._stream)
+        self._on_host.mark(self.stream)
+        self._given = None
 
     def read(self) -> list[int]:
         """Waits for the last choice, and for nothing that was queued after it."""
-        if self._chosen is not None:
-            self._chosen.synchronize()
-        tokens = self._on_host.tolist()
+        if self._given is not None:
+            return self._given
+        tokens = self._on_host.read()
         if -1 in tokens:
             raise RuntimeError("sample: expected scores to draw a token from, got a row with inf or nan, or all -inf")
         return tokens

@@ -80,6 +80,11 @@ def with_globals(function: Method, replacements: Mapping[str, object]) -> tuple[
     return _copy(function, own, function.__closure__), refresh
 
 
+def own_code(function: Method, name: str) -> None:
+    """Closures share a code object, and Dynamo counts its recompilations for each one. Stock classes have their own."""
+    function.__code__ = function.__code__.replace(co_name=name)
+
+
 def named_like(method: Method, stock: Method) -> Method:
     """Give the input of a new `method` the name that it has in `stock`, so that calls by keyword still work."""
     code = method.__code__

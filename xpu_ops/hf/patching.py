@@ -54,6 +54,8 @@ def patch(model: nn.Module, *, ops: Iterable[str] | str | None = None) -> PatchR
                 skipped.append(Entry("weights", name, type(module).__name__, reason))
             if isinstance(module, LowBitLayer):
                 patched.append(Entry("weights", name, type(module).__name__, module.matrix.extra_repr()))
+                if isinstance(module, nn.Embedding) and "embedding" in chosen:
+                    patched.append(Entry("embedding", name, type(module).__name__, "its table is low-bit"))
                 continue
             if Decoding.op in chosen and not form_of(module) and takes_plan(module):
                 apply(plan_patch(module, Decoding()))

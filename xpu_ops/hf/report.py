@@ -1,6 +1,7 @@
 """What `patch` did to a model."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
@@ -24,17 +25,41 @@ class Entry:
 
 @dataclass(frozen=True)
 class DecodeVerdict:
-    """Whether `generate` decodes on the plan, as the model is now. It is true if so."""
+    """Whether `generate` decodes on the plan, as the model is when this is first read. It is true if so."""
 
     is_planned: bool
     detail: str
     """What a token takes, or the reason why it goes through the model's own forward."""
 
+    @classmethod
+    def deferred(cls, find: Callable[[bool], "DecodeVerdict | None"], meanwhile: "DecodeVerdict") -> "DecodeVerdict":
+        """Reading a field calls `find(True)`. Printing calls `find(False)`, which may decline."""
+        verdict = object.__new__(cls)
+        vars(verdict)["_pending"] = find, meanwhile
+        return verdict
+
+    def _settled(self, is_asked: bool) -> "DecodeVerdict":
+        if pending := vars(self).get("_pending"):
+            find, meanwhile = pending
+            if (found := find(is_asked)) is None:
+                return meanwhile
+            vars(self).update(vars(found), _pending=None)
+        return self
+
+    if not TYPE_CHECKING:  # which would then accept any attribute
+
+        def __getattr__(self, name: str) -> object:
+            return object.__getattribute__(self._settled(True) if name in ("is_planned", "detail") else self, name)
+
+    def __reduce__(self) -> tuple[type, tuple[bool, str]]:
+        return DecodeVerdict, (self.is_planned, self.detail)
+
     def __bool__(self) -> bool:
         return self.is_planned
 
     def __str__(self) -> str:
-        return f"{'on' if self else 'not on'} the plan: {self.detail}"
+        verdict = self._settled(False)
+        return f"{'on' if verdict else 'not on'} the plan: {verdict.detail}"
 
 
 @dataclass(frozen=True, repr=False)

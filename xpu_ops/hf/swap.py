@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 from .facts import guard_of
 from .forms import Form, Unmatched
 from .forwards import hub_forward, redirect
+from .functions import own_code
 
 _ORIGIN = "_xpu_ops_origin"  # on a patched class: (stock class, form)
 _OVERRIDDEN = "_xpu_ops_overridden"  # on a patched class: the stock methods that it stands in for
@@ -142,6 +143,8 @@ def _subclass(stock: type[nn.Module], form: Form) -> type[nn.Module]:
                 renew(self)
 
     methods = form.methods(stock)
+    for name, method in methods.items():
+        own_code(method, f"{stock.__name__}_{name}")
     namespace: dict[str, Any] = {
         **methods,
         _OVERRIDDEN: {name: getattr(stock, name, None) for name in methods},

@@ -44,6 +44,10 @@ def open_device(where: torch.device, op: str = "xpu_ops") -> Device:
         return _opened[where]
 
 
+def is_open(where: torch.device) -> bool:
+    return where in _opened
+
+
 def refuse_after_fork(op: str) -> None:
     if _is_forked:
         raise Forked(

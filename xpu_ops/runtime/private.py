@@ -202,7 +202,7 @@ schema_of = _choose("schema_of", "ops.aten.add.Tensor._schema", _no_wrappers, la
 IS_PARAMETER = "_is_param"  # how nn.Parameter marks a subclass, so that `get_parameter` finds it
 
 # The decode plan runs no module, so it must know of whatever a call of one would run besides. The public answers are
-# "something unknown", which keeps a model off the plan.
+# "something unknown". They keep a model off the plan.
 forward_hooks_of = _choose(
     "forward_hooks_of",
     "_forward_pre_hooks",
@@ -220,6 +220,13 @@ has_global_hooks = _choose(
 is_compiled = _choose(
     "is_compiled", "_compiled_call_impl", lambda module: True, lambda module: bool(module._compiled_call_impl), _module
 )
+
+
+def missing_for_plan() -> str:
+    """The plan watches and fills a module's live dictionaries, where the public ways give copies."""
+    needed = ("children_of", "parameters_of", "buffers_of", "forward_hooks_of", "is_compiled", "schema_of")
+    return ", ".join(name for name in needed if WAYS[name][0] is None)
+
 
 # For the plan's trace. torch documents this class under this path alone.
 TorchDispatchMode = torch.utils._python_dispatch.TorchDispatchMode

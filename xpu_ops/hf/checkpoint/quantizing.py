@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from ...weights.layers import UNQUANTIZED, LowBitLayer, make_ordinary
 from ...weights.quantizer import quantize_matrix
 from ..patching import patch, require_module
 from ..saving import restore_saving, take_over_saving
+from ..swap import form_of
 from .matrices import MatrixParameter, find_matrices
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -112,7 +114,7 @@ def _explain_no_change(model: nn.Module, bits: int, matrices: list[MatrixParamet
 
 
 def dequantize(model: Model) -> Model:
-    """Give `model` ordinary layers back, in place, and return it. Their weights keep the rounding."""
+    """Give `model` ordinary layers back, in place, and return it. They keep the rounding, and a patch stays."""
     require_module("dequantize", model)
     tied: dict[int, list[LowBitLayer]] = {}
     for module in model.modules():
@@ -123,6 +125,10 @@ def dequantize(model: Model) -> Model:
     with torch.inference_mode(False), torch.no_grad():
         for layers in tied.values():
             make_ordinary(layers, requires_grad)
+    if any(map(form_of, model.modules())):
+        for layer in chain(*tied.values()):
+            if isinstance(layer, nn.Embedding):
+                patch(layer, ops="embedding")
     for module in model.modules():
         vars(module).pop(UNQUANTIZED, None)
         restore_saving(module)

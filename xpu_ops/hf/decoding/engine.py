@@ -10,21 +10,14 @@ import weakref
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from ...decode import Unplannable
 from ...decode.plan import Plan
 from ..report import DecodeVerdict
-from . import seams
-from .program import AngleCall, Program, angles_kept, trace
-from .session import Session
+from .program import AngleCall, trace
 from .snapshot import Snapshot
-
-# Of the logits' size. The two sides round in different places, and a deep model amplifies that. The trace is what
-# makes a plan right; this catches a model whose step depends on something that a trace cannot see.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.2}
-_TRIAL_TOKENS = 6
+from .trial import tried_plan
 
 
 class Lease(NamedTuple):
@@ -58,7 +51,7 @@ class _Engine:
             try:
                 program = trace(model)
                 self.angle_calls = program.angle_calls
-                self.idle[batch_size].append(_checked_plan(model, program, batch_size))
+                self.idle[batch_size].append(tried_plan(model, program, batch_size))
             except Unplannable as reason:
                 self.refusal = str(reason)
             # Only now: a model's first forward may set attributes.
@@ -103,36 +96,3 @@ def _engine_of(model: nn.Module) -> _Engine:
 
 def forget(model: nn.Module) -> None:
     _engines.pop(model, None)
-
-
-def _checked_plan(model: Any, program: Program, batch_size: int) -> Plan:
-    from transformers import DynamicCache
-
-    # Later calls may be outside inference mode, and must be able to write the plan's memory.
-    with torch.inference_mode(False), torch.no_grad(), angles_kept(program.angle_calls):
-        try:
-            plan = Plan(program.steps, batch_size, program.dtype, program.device)
-        except ValueError as refusal:
-            raise Unplannable(f"a kernel does not take its shapes: {refusal}") from refusal
-        numbers = torch.arange(batch_size * _TRIAL_TOKENS, device=program.device).view(batch_size, -1)
-        ids = (numbers * 37 + 11) % model.get_input_embeddings().num_embeddings
-        cache = DynamicCache(config=model.config)
-        options = {seams.cache_parameter(model): cache, "use_cache": True}
-        model(input_ids=ids[:, :-1], **options)
-
-        positions = torch.full_like(ids[:, -1:], _TRIAL_TOKENS - 1)
-        plan.sampler.set(ids[:, -1], _TRIAL_TOKENS - 1)
-        Session(plan, program.angle_calls, cache, positions, None, 1).step(as_graph=True)
-        expected = model(input_ids=ids[:, -1:], **options).logits[:, -1].float()
-        error = float(torch.linalg.vector_norm(plan.logits - expected))
-        size = float(torch.linalg.vector_norm(expected))
-    is_coarse = program.dtype == torch.float32 and _has_coarse_matmuls(program.device)
-    if not error <= _TOLERANCES[torch.bfloat16 if is_coarse else program.dtype] * size:
-        raise Unplannable(f"a trial step's logits differ from its own by {error:.2g} in {size:.2g}")
-    return plan
-
-
-def _has_coarse_matmuls(device: torch.device) -> bool:
-    """Whether torch has been allowed to round the operands of fp32 products."""
-    x = torch.full((64, 64), 1 + 2**-15, dtype=torch.float32, device=device)
-    return bool((x @ torch.eye(64, dtype=torch.float32, device=device) != x).any())

@@ -1,16 +1,19 @@
 """The patch of a model's own class, which hands `generate`'s loop to the plan, and makes saving all or nothing."""
 
 import functools
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...decode import Unplannable
-from ...runtime.devices import Forked
+from ...runtime import devices, private
 from ..forms import Form, Method
+from ..probe.probing import in_isolation
 from ..report import DecodeVerdict
 from ..saving import safe_method
+from ..swap import form_of
 from . import engine, loop, seams
 from .program import trace
 
@@ -35,10 +38,10 @@ class Decoding(Form):
         ) -> Any:
             call = (input_ids, logits_processor, stopping_criteria, generation_config)
             try:
-                seams.check(stock)
+                _check_model(self)
                 loop.check_call(self, input_ids, generation_config, synced_gpus, model_kwargs)
                 lease = engine.lease(self, len(input_ids))
-            except (Unplannable, Forked) as reason:
+            except (Unplannable, devices.Forked) as reason:
                 engine.note_call(self, reason)
             else:
                 engine.note_call(self, None)
@@ -80,14 +83,39 @@ def takes_plan(module: nn.Module) -> bool:
     return True
 
 
+def _check_model(module: nn.Module) -> None:
+    """What a snapshot of the model does not cover."""
+    seams.check(_stock(module))
+    seams.check_methods(module)
+    if private.has_global_hooks():
+        raise Unplannable("a hook is set on all modules")
+
+
 def verdict_on(model: nn.Module) -> DecodeVerdict:
-    """For the outermost module that generates, as it is now."""
+    """For the outermost module that generates. The trial step waits until someone reads the verdict."""
     module = next(filter(seams.generates, model.modules()), None)
     if module is None:
         return DecodeVerdict(False, "it has no transformers `generate`")
     try:
-        seams.check(_stock(module))
+        _check_model(module)
         program = trace(module)
     except Unplannable as reason:
         return DecodeVerdict(False, str(reason))
-    return DecodeVerdict(True, f"at most {sum(step.launches for step in program.steps)} launches a token")
+    detail = f"at most {sum(step.launches for step in program.steps)} launches a token"
+    untried, reference = DecodeVerdict(True, f"{detail}, not yet tried on its weights"), weakref.ref(module)
+
+    def tried(is_asked: bool) -> DecodeVerdict | None:
+        """Printing does not start the CPU device: the model may be bound for a GPU, or the process about to fork."""
+        module: Any = reference()
+        if module is None or not form_of(module) or module.device.type == "meta":
+            return untried
+        if not is_asked and module.device.type == "cpu" and not devices.is_open(module.device):
+            return None
+        try:
+            _check_model(module)
+            in_isolation(engine.lease, module, 1).give_back()
+        except (Unplannable, devices.Forked) as reason:
+            return DecodeVerdict(False, str(reason))
+        return DecodeVerdict(True, detail)
+
+    return DecodeVerdict.deferred(tried, untried)

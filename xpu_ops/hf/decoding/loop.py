@@ -1,8 +1,8 @@
 """Greedy search and sampling on a plan.
 
-The device gets a token's choice and then that token's step, before the host has seen the token. So the streamer and
-the criteria run while the step does. A step past the stop writes only the plan's memory and unused room in the cache,
-and the next choice, with its random numbers, waits for the criteria.
+The device gets a token's choice, the criteria's ops and then that token's step, before the host has seen the token. So
+the streamer runs while the step does. A step past the stop writes only the plan's memory and unused room in the KV
+cache, and the next choice, with its random numbers, waits for the criteria's verdict.
 """
 
 from typing import Any
@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from ...decode import Unplannable
+from ...decode.sampler import Progress
 from ...ops.matmul import MAX_TOKENS
 from ...ops.operator import is_plain
-from ...runtime import private
 from . import seams
+from .criteria import Criteria
 from .engine import Lease
-from .rules import Criteria, split_processors
+from .processors import Chooser
 from .session import check_cache
 from .stepper import Stepper
+from .text import Text
 
 _UNLIMITED = 1 << 30
 
@@ -36,7 +38,6 @@ def check_call(model: Any, ids: Tensor, config: Any, synced_gpus: bool, argument
         "it was given positions that do not advance": seams.fixes_positions(model, arguments),
         "it runs under autocast": ids.device.type != "meta" and torch.is_autocast_enabled(ids.device.type),
         "it is traced, or under a dispatch mode": not is_plain(ids),
-        "a hook is set on all modules": private.has_global_hooks(),
         "its ids are not on the model's device": ids.device != model.device,
     }
     for reason, holds in refusals.items():
@@ -55,57 +56,65 @@ def decode(
     streamer: Any,
     arguments: dict[str, Any],
 ) -> Any:
-    sampler, batch_size, length = lease.plan.sampler, len(ids), ids.shape[1]
-    processors, rules = split_processors(logits_processor, ids, bool(config.do_sample))
-    criteria = Criteria(stopping_criteria)
-    pad = seams.pad_token(config) if criteria.pads_finished_rows else None
+    sampler, batch_size, text = lease.plan.sampler, len(ids), Text(ids)
+    criteria = Criteria(stopping_criteria, batch_size, ids.device)
+    chooser = Chooser(logits_processor, sampler, ids, bool(config.do_sample), criteria.run_in_torch)
+    pad = seams.pad_token(config) if criteria.pads_finished and batch_size > 1 else None
+    is_pad_unknown = pad is not None and not 0 <= pad < model.get_input_embeddings().num_embeddings
     max_length = criteria.max_length or _UNLIMITED
     scores: Any = () if config.return_dict_in_generate and config.output_scores else None
     raw_logits: Any = () if config.return_dict_in_generate and config.output_logits else None
-    streams_first = seams.streams_before_criteria()
+    streams_first = streamer is not None and seams.streams_before_criteria()
     finished, whole_batch = 0, (1 << batch_size) - 1
-    unjoined: list[list[int]] = []  # tokens that `ids` lack
+    tokens: list[int] = []
 
-    sampler.begin(rules, ids)
+    def stream() -> None:
+        streamer.put(torch.tensor(sampler.read(), device="cpu"))
+
     stepper = Stepper(model, lease, ids, config, arguments)
     try:
         while True:
+            if streamer is not None or chooser.uses_torch or criteria.run_in_torch:
+                stepper.publish()
             logits = stepper.logits
-            if processors or raw_logits is not None:
+            if chooser.uses_torch or raw_logits is not None:
                 logits = logits.to(torch.float32, copy=True)
                 raw_logits = None if raw_logits is None else (*raw_logits, logits)
-                logits = processors(ids, logits).float()
-            if scores is not None:
-                scores += (torch.empty(logits.shape, dtype=torch.float32, device=logits.device),)
-            padded = (0, 0) if pad is None else (finished, pad)
-            sampler.choose(logits, length, stepper.cached, *padded, scores[-1] if scores else None)
-            length += 1
+            progress = Progress(stepper.cached) if pad is None else Progress(stepper.cached, finished, pad)
+            pads_badly = is_pad_unknown and finished != 0
+            kept, is_known = chooser.choose(
+                text, logits, progress, keeps_scores=scores is not None, avoids_kernel=pads_badly
+            )
+            scores = None if scores is None else (*scores, kept)
+            text.add(sampler.tokens, tokens)
 
-            is_joined = bool(processors) or criteria.needs_ids or stepper.needs_ids
-            if is_joined:
-                ids = torch.cat([ids, sampler.tokens[:, None]], -1)
-            runs_ahead = not ids.is_cpu and length < max_length
+            if criteria.run_in_torch:
+                if streams_first:
+                    stream()
+                criteria.queue(text.ids, scores, sampler.stream)
+                sampler.tokens.copy_(text.ids[:, -1])  # which a criterion may have changed
+            runs_ahead = sampler.is_asynchronous and is_known and text.length < max_length
             if runs_ahead:
-                stepper.queue(ids, max_length - length)
+                stepper.queue(text, max_length - text.length)
             tokens = sampler.read()
-            if not is_joined:
-                unjoined.append(tokens)
 
-            if streamer is not None and streams_first:
-                streamer.put(torch.tensor(tokens, device="cpu"))
-            finished |= criteria.stopped(tokens, length, ids, scores)
+            if streams_first and not criteria.run_in_torch:
+                stream()
+            finished |= criteria.stopped(tokens, text.length, scores)
             if streamer is not None and not streams_first:
-                streamer.put(torch.tensor(tokens, device="cpu"))
+                stream()
             if finished == whole_batch:
                 break
-            if not runs_ahead:
-                stepper.queue(ids, max_length - length)
+            if pads_badly:
+                raise IndexError(
+                    f"generate: expected pad_token_id to be a token of the model, which reads it, got {pad}"
+                )
+            if not (runs_ahead and stepper.is_cache_intact):
+                stepper.queue(text, max_length - text.length)
             stepper.commit()
     finally:
         stepper.close()
 
     if streamer is not None:
         streamer.end()
-    if unjoined:
-        ids = torch.cat([ids, torch.tensor(unjoined, device=ids.device).T], -1)
-    return seams.result(ids, scores, raw_logits, stepper.cache) if config.return_dict_in_generate else ids
+    return seams.result(text.ids, scores, raw_logits, stepper.cache) if config.return_dict_in_generate else text.ids

@@ -56,7 +56,7 @@ def trace(model: Any) -> Program:
 def _trace(model: Any) -> Program:
     fallback.trial.refusal = Unplannable
     dtype, device = _check_modules(model)
-    config = model.config
+    config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None) or 0
     longest = min(getattr(config, "max_position_embeddings", None) or 0, _LONGEST_TRACE)
     tracer = Tracer(dtype, Masks(max(longest, window) + 11))
@@ -112,6 +112,8 @@ def remember_angles(calls: list[AngleCall]) -> Callable[[], None]:
 
 
 def _check_modules(model: Any) -> tuple[torch.dtype, torch.device]:
+    if missing := private.missing_for_plan():
+        raise Unplannable(f"this release of torch lacks a name that the plan needs for {missing}")
     if getattr(model.config, "is_encoder_decoder", False):
         raise Unplannable("it is an encoder-decoder")
     for name, module in model.named_modules():

@@ -15,6 +15,18 @@ from ...decode import Unplannable
 LOOP = "_sample"  # greedy search and sampling. `generate` looks it up on the model's class.
 OTHER_LOOPS = {"_beam_search": "it searches with beams", "_assisted_decoding": "it checks an assistant's tokens"}
 _PARAMETERS = ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus")
+_GENERATION = "transformers.generation.utils"
+_INPUTS = "prepare_inputs_for_generation"
+# What the loop calls on the model, as far as a release has it.
+_LOOP_METHODS = (
+    _INPUTS,
+    "_prefill",
+    "_prefill_chunking",
+    "_get_initial_cache_position",
+    "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences",
+    "_valid_auto_compile_criteria",
+)
 _CACHE_NAMES = ("cache", "past_key_values")
 
 
@@ -24,12 +36,34 @@ def generates(module: nn.Module) -> bool:
 
 def check(stock: type) -> None:
     loop = getattr(stock, LOOP)
-    if loop.__module__ != "transformers.generation.utils":
+    if _home_of(loop) != _GENERATION:
         raise Unplannable("it has a generation loop of its own")
     has_prefill = hasattr(stock, "_prefill") or hasattr(stock, "_get_initial_cache_position")
     is_known = tuple(inspect.signature(loop).parameters) == (*_PARAMETERS, "streamer", "model_kwargs")
     if not (is_known and has_prefill and hasattr(stock, "_update_model_kwargs_for_generation")):
         raise Unplannable("this release of transformers has a generation loop that xpu_ops does not know")
+
+
+def check_methods(model: nn.Module) -> None:
+    """The plan does not call these for each token. Some of transformers' own models decide their inputs, and do."""
+    for name in _LOOP_METHODS:
+        home = _home_of(getattr(model, name)) if hasattr(model, name) else _GENERATION
+        if home != _GENERATION and not (name == _INPUTS and home.startswith("transformers.models.")):
+            raise Unplannable(f"it overrides {name}")
+
+
+def is_unchanged(processor: object, *classes: type) -> bool:
+    """Whether a processor or a criterion is of one of these classes exactly, and runs transformers' own code."""
+    return type(processor) in classes and _home_of(type(processor).__call__).startswith("transformers.generation.")
+
+
+def _home_of(function: Any) -> str:
+    """The module that holds its code, under transformers' own decorators. `functools.wraps` would copy `__module__`."""
+    while True:
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        if not (home.startswith("transformers.") and hasattr(function, "__wrapped__")):
+            return home
+        function = function.__wrapped__
 
 
 def cache_name(names: Any) -> str:
@@ -70,7 +104,7 @@ def next_inputs(model: Any, ids: Tensor, arguments: dict[str, Any]) -> dict[str,
 
 def has_own_inputs(model: Any) -> bool:
     """Whether it may decide anew at each token what `forward` gets, as Phi-3 does when its frequencies change."""
-    return model.prepare_inputs_for_generation.__module__ != "transformers.generation.utils"
+    return _home_of(getattr(model, _INPUTS)) != _GENERATION
 
 
 def pad_token(config: Any) -> int | None:

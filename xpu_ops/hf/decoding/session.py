@@ -1,5 +1,7 @@
 """A plan at work on one `DynamicCache`."""
 
+import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +42,8 @@ class Session:
         if len(cache.layers) < len(plan.layers) or not all(map(self._fits(plan), cache.layers, plan.layers)):
             raise Unplannable("its cache does not have the model's shapes, dtype, device or windows")
         self._plan, self._calls, self._layers = plan, calls, cache.layers[: len(plan.layers)]
+        self._cache, self._published = cache, self._tensors_in(cache)
+        plan.sampler.position.fill_(self.length)
         self._first_positions = positions - self.length  # of the token 0, had they no gaps
         self._mask = None if mask is None else mask.to(plan.logits.device).ne(0).to(torch.uint8).contiguous()
         self._last = self.length + steps
@@ -79,26 +83,47 @@ class Session:
         self.length += 1
         self._undo = None
 
+    def is_intact(self) -> bool:
+        """Whether the cache still holds what we last put there."""
+        now = self._tensors_in(self._cache)
+        return len(now) == len(self._published) and all(map(operator.is_, now, self._published))
+
     def publish(self) -> None:
-        """Brings the cache up to the last step that was committed."""
+        """Brings the cache up to the last step that was committed, unless someone else has changed it."""
+        if not self.is_intact():
+            return
         for layer, cache in zip(self._layers, self._caches, strict=False):
             layer.keys, layer.values = cache.between(self.length - self._kept(layer), self.length)
             if layer.is_sliding:
                 layer.cumulative_length = self.length
+        self._published = self._tensors_in(self._cache)
 
     def close(self) -> None:
+        """Leaves contiguous tensors in the cache, as stock does, if there is memory for one layer's."""
         self.publish()
         if self._undo:
             self._undo()
+        self._caches, self._published = [], []
+        with contextlib.suppress(torch.OutOfMemoryError):
+            for layer in self._layers:
+                if layer.keys is not None:
+                    layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
+
+    @staticmethod
+    def _tensors_in(cache: Any) -> list[Tensor]:
+        return [x for layer in cache.layers for x in (layer.keys, layer.values)]
 
     def _grow(self) -> None:
         """A layer at a time, so that one alone exists twice. The cache stays whole if memory runs out."""
-        room = max(1, min(room_after(self.length), self._last - self.length))
+        room = room_after(self.length)
+        if self._last > self.length:
+            room = min(room, self._last - self.length)
         self.publish()
-        self._caches = []
+        self._caches, self._published = [], []
         for layer in self._layers:
             self._caches.append(LayerCache(layer.keys, layer.values, self.length, room))
             layer.keys, layer.values = self._caches[-1].copies
+        self._published = self._tensors_in(self._cache)
         angles = self._angles(1 if self._is_per_token else room)
         self._tables = {
             table: x.to(torch.float32, memory_format=torch.contiguous_format, copy=True) for table, x in angles.items()

@@ -7,6 +7,7 @@ every loop over them runs in C.
 import copy
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import chain
 from operator import attrgetter
@@ -20,6 +21,7 @@ from ..swap import form_of, is_stale
 from . import seams
 
 _PLAIN = (bool, int, float, str, type(None))
+_MOST_SCALES = 4096  # elements of a tensor whose values are compared
 _form = attrgetter("dtype", "shape")
 
 
@@ -65,12 +67,11 @@ class Snapshot:
             list(map(type, tensors)),
             list(map(len, kept.tensor_tables)),
             [seams.attention_functions(config) for config in kept.configs],
-            [is_stale(module) for reference in self._patched if (module := reference())],  # one of a class shows it
+            [is_stale(m) for ref in self._patched if (m := ref()) is not None and form_of(m)],  # one for each class
         ]
         try:
             state += [list(map(read, tensors)) for read in (Tensor.data_ptr, Tensor.is_contiguous, _form)]
-            # A plan holds the value of a scale, not its address.
-            state.append([x.item() if x.is_inference() else private.version_of(x) for x in kept.scales(tensors)])
+            state.append(_bytes_of(_tensors_in(kept.buffer_tables) + kept.attribute_tensors()))
             return state, list(map(Tensor.untyped_storage, tensors))
         except RuntimeError:  # a wrapped tensor, with which the model has no plan
             return state, []
@@ -82,8 +83,8 @@ class _Kept:
     def __init__(self, everyone: list[nn.Module], modules: list[nn.Module]) -> None:
         self.tensor_tables = [read(m) for m in modules for read in (private.parameters_of, private.buffers_of)]
         self.other_tables = [*map(private.children_of, modules), *chain(*map(private.forward_hooks_of, everyone))]
-        tensors = _tensors_in(self.tensor_tables)
-        self._scales = [number for number, x in enumerate(tensors) if x.numel() == 1]
+        self.buffer_tables = list(filter(None, map(private.buffers_of, modules)))
+        self._attributes = [weakref.ref(x) for m in modules for x in vars(m).values() if type(x) is Tensor]
         self.configs = list({id(c): c for module in modules if (c := vars(module).get("config")) is not None}.values())
 
         classes = {base for module in modules for base in type(module).__mro__[:-1]}
@@ -98,8 +99,17 @@ class _Kept:
         self.copies = [*map(dict, shallow), *copy.deepcopy(deep, {id(x): x for x in _objects_in(deep)})]
         self._numbers = [x for x in attributes if isinstance(x, _PLAIN)]  # so that no other takes their addresses
 
-    def scales(self, tensors: list[Tensor]) -> Iterator[Tensor]:
-        return (tensors[number] for number in self._scales if number < len(tensors) and tensors[number].numel() == 1)
+    def attribute_tensors(self) -> list[Tensor]:
+        return [x for reference in self._attributes if (x := reference()) is not None]
+
+
+def _bytes_of(tensors: list[Tensor]) -> list[bytes]:
+    """A plan may hold the value of a scale and not its address, and a write through `.data` shows in nothing else."""
+    by_device = defaultdict(list)
+    for x in tensors:
+        if x.dim() <= 1 and x.is_floating_point() and x.numel() <= _MOST_SCALES and not x.is_meta:
+            by_device[x.device].append(x.detach().reshape(-1).contiguous().view(torch.uint8))
+    return [bytes(torch.cat(parts).tolist()) for parts in by_device.values()]
 
 
 def _values_of(tables: list[dict[Any, Any]]) -> Iterator[Any]:

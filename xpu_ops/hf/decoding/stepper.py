@@ -9,6 +9,7 @@ from ...decode import Unplannable
 from . import seams
 from .engine import Lease, note_call
 from .session import Session
+from .text import Text
 
 # What a step's inputs may hold beside those that the plan reads: each has no bearing on one new token's logits.
 _HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "return_dict", "tokenizer"}
@@ -27,6 +28,7 @@ class Stepper:
         self._asks_each_time = seams.has_own_inputs(model)
         self._session: Session | None = None
         self._inputs: dict[str, Any] = {}  # of a step that the plan does not take
+        self._steps_behind = 0  # of `_arguments`, which the plan does not need
         self._has_said_why = False
         self._take(*seams.prefill(model, ids, config, arguments))
 
@@ -39,17 +41,28 @@ class Stepper:
         return self._session.length if self._session else self.cache.get_seq_length()
 
     @property
-    def needs_ids(self) -> bool:
-        return self._session is None or self._asks_each_time
+    def is_cache_intact(self) -> bool:
+        """False once the caller's code has put other tensors into the cache, as `crop` does."""
+        return self._session is None or self._session.is_intact()
 
-    def queue(self, ids: Tensor, most_steps: int) -> None:
-        """Starts the step of the sampler's tokens, if the plan takes it. `ids` end in them where they are needed."""
+    def publish(self) -> None:
+        """Brings the cache up to date, for code that may look at it."""
+        if self._session:
+            self._session.publish()
+
+    def queue(self, text: Text, most_steps: int) -> None:
+        """Starts the step of the sampler's tokens, which end the text, if the plan takes it."""
+        if not self.is_cache_intact:
+            self.close()
         session = self._session
         if session:
             session.step(self._lease.as_graph)
             if not self._asks_each_time:
                 return
             session.publish()
+        for _ in range(self._steps_behind):
+            self._arguments = seams.advance(self._model, {}, self._arguments)
+        self._steps_behind, ids = 0, text.ids
         inputs = seams.next_inputs(self._model, ids, self._arguments)
         try:
             positions, mask = self._read(inputs, len(ids))
@@ -72,8 +85,7 @@ class Stepper:
             return
         self._session.commit()
         self.logits = self._lease.plan.logits
-        if self._asks_each_time:
-            self._arguments = seams.advance(self._model, {}, self._arguments)
+        self._steps_behind += 1
 
     def close(self) -> None:
         if self._session:

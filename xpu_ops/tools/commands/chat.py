@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ...hf.decoding.criteria import HostCriterion
 from .. import models
 from . import prompts
 
@@ -152,7 +153,7 @@ class Speaker:
         return cache
 
 
-class AnswerMonitor:
+class AnswerMonitor(HostCriterion):
     """A stopping criterion that times the tokens, and ends the answer after Ctrl-C.
 
     An exception would leave the cache with a token in some layers and not in others.

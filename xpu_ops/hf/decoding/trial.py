@@ -1,0 +1,94 @@
+"""Compares one step of a new plan with the model's own forward.
+
+The trace is what makes a plan right. This catches a model whose step depends on something that a trace cannot see.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...decode import Unplannable
+from ...decode.plan import Plan
+from ...runtime.private import TorchDispatchMode, schema_of
+from . import seams
+from .program import Program, angles_kept
+from .session import Session
+
+# Of the logits' size. The two sides round in different places. An error below the first is no more than that, and one
+# past the second is refused. In between it counts how much this model amplifies rounding, which depth and outliers set.
+_ERRORS = {torch.float32: (1e-4, 1e-3), torch.float16: (1e-3, 0.03), torch.bfloat16: (8e-3, 0.2)}
+_TIMES_THE_NOISE = 2  # a right plan's error is 0.2 to 0.7 times the noise, on tiny models and on SmolLM2
+_DRAWS = 4  # of the noise, which varies fourfold where a few outliers dominate it
+_TOKENS = 6
+
+
+def tried_plan(model: Any, program: Program, batch_size: int) -> Plan:
+    """Raises `Unplannable`."""
+    from transformers import DynamicCache
+
+    def own_step(cache: Any, ids: Tensor) -> Tensor:
+        return model(input_ids=ids, use_cache=True, **{seams.cache_parameter(model): cache}).logits[:, -1].float()
+
+    # Later calls may be outside inference mode, and must be able to write the plan's memory.
+    with torch.inference_mode(False), torch.no_grad(), angles_kept(program.angle_calls):
+        try:
+            plan = Plan(program.steps, batch_size, program.dtype, program.device)
+        except ValueError as refusal:
+            raise Unplannable(f"a kernel does not take its shapes: {refusal}") from refusal
+        numbers = torch.arange(batch_size * _TOKENS, device=program.device).view(batch_size, -1)
+        ids = (numbers * 37 + 11) % model.get_input_embeddings().num_embeddings
+        cache, last = DynamicCache(config=model.config), ids[:, -1:]
+        own_step(cache, ids[:, :-1])
+
+        plan.sampler.set(last[:, 0], _TOKENS - 1)
+        session = Session(plan, program.angle_calls, copy.deepcopy(cache), torch.full_like(last, _TOKENS - 1), None, 1)
+        session.step(as_graph=True)
+        expected = own_step(copy.deepcopy(cache), last)
+        error = _distance(plan.logits, expected)
+
+        is_coarse = program.dtype == torch.float32 and _has_coarse_matmuls(program.device)
+        precision = torch.bfloat16 if is_coarse else program.dtype
+        allowed, most = _ERRORS[precision]
+        jitter = _Jitter(program, torch.finfo(precision).eps)
+        for _ in range(_DRAWS):
+            if allowed < error <= most:
+                past = copy.deepcopy(cache)
+                with jitter:
+                    moved = own_step(past, last)
+                allowed = max(allowed, _TIMES_THE_NOISE * _distance(moved, expected))
+    if not error <= min(allowed, most):
+        raise Unplannable(f"a trial step's logits differ from its own by {error:.2g} of their size")
+    return plan
+
+
+def _distance(logits: Tensor, expected: Tensor) -> float:
+    return float(torch.linalg.vector_norm(logits - expected) / torch.linalg.vector_norm(expected).clamp(min=1e-30))
+
+
+class _Jitter(TorchDispatchMode):
+    """Moves each activation by about as much as its rounding does."""
+
+    def __init__(self, program: Program, eps: float) -> None:
+        super().__init__()
+        self.dtype, self.eps = program.dtype, eps
+        self.generator = torch.Generator(program.device).manual_seed(0)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op.is_view or schema_of(op).is_mutable or op is torch.ops.aten.cat.default:
+            return result
+        return tuple(map(self._moved, result)) if isinstance(result, tuple) else self._moved(result)
+
+    def _moved(self, y: Any) -> Any:
+        if not isinstance(y, Tensor) or (y.dtype, y.device.type) != (self.dtype, self.generator.device.type):
+            return y
+        noise = torch.rand(y.shape, dtype=torch.float32, device=y.device, generator=self.generator)
+        return torch.empty_like(y).copy_(y * (1 + self.eps * (noise - 0.5)))
+
+
+def _has_coarse_matmuls(device: torch.device) -> bool:
+    """Whether torch has been allowed to round the operands of fp32 matmuls."""
+    x = torch.full((64, 64), 1 + 2**-15, dtype=torch.float32, device=device)
+    return bool((x @ torch.eye(64, dtype=torch.float32, device=device) != x).any())
