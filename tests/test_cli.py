@@ -54,6 +54,7 @@ def test_check_passes(device, capsys, monkeypatch):
     assert report.startswith("## xpu-ops check: passed") and "of a copy's speed" in report
     assert all(f"| {workload.op} | ok" in report for workload in WORKLOADS)
     assert all(f"| {name} | ok" in report for name in ("low-bit layers", "decoding in 4 bits", "sampling"))
+    assert "| a kept cache and a padded batch | ok: a second turn and a padded batch, past 160 tokens |" in report
     assert len(re.findall(r"tokens/s on a Llama of .*% of the bandwidth", report)) == 2
 
 

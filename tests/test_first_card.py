@@ -188,3 +188,35 @@ def crashing_stages(device):
 def test_a_process_that_crashes_leaves_its_results():
     results, failure = in_own_process(crashing_stages, CPU)
     assert results == ["cpu"] and failure.startswith("ended with the status -6")
+
+
+@pytest.mark.parametrize(
+    ("address", "driver", "megabytes", "is_blamed"),
+    [
+        ("03:00.0", "xe", 256, True),
+        ("03:00.0", "xe", 16384, False),
+        ("03:00.0", "i915", 256, False),
+        ("00:02.0", "xe", 256, False),
+    ],
+)
+def test_a_card_without_resizable_bar(address, driver, megabytes, is_blamed, tmp_path, monkeypatch):
+    device, node = tmp_path / f"sys/devices/0000:{address}", tmp_path / "sys/class/drm/renderD128"
+    for folder in device, node:
+        folder.mkdir(parents=True)
+    (node / "device").symlink_to(device)
+    (device / "driver").symlink_to(tmp_path / f"sys/bus/pci/drivers/{driver}")
+    (device / "vendor").write_text("0x8086\n")
+    sizes = 16 << 20, 0, megabytes << 20
+    (device / "resource").write_text("".join(f"{x:#018x} {2 * x - bool(x):#018x} 0x14220c\n" for x in sizes))
+    assert gpu_driver.has_card(tmp_path) == (address != "00:02.0")
+    cure = gpu_driver.small_bar(tmp_path)
+    for name, answer in {"gpus": {"intel"}, "missing": "", "small_bar": cure}.items():
+        monkeypatch.setattr(gpu_driver, name, lambda answer=answer: answer)
+    monkeypatch.setattr(private, "has_xpu_build", lambda: True)
+    said = info.why_no_xpu()
+    assert ("256 MB of the card's memory. Turn on Resizable BAR" in said) == is_blamed != ("older than" in said)
+
+
+def test_the_4_bit_peer_packs_as_xpu_reads():
+    pack, _ = private.int4_matmul("xpu")
+    assert pack(torch.arange(8, dtype=torch.uint8)[None]).tolist() == [[0x76543210]]

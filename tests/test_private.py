@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 import xpu_ops
+from tests.decode.compare import assert_same_output, padded, pair, replays, run
 from tests.support import ROOT
 from xpu_ops.runtime import private
 
@@ -19,20 +20,20 @@ X = torch.ones(2)
 
 
 def within(manager):
-    def run(ask):
+    def answer(ask):
         with manager():
             return ask()
 
-    return run
+    return answer
 
 
 def through(transform):
-    def run(ask):
+    def answer(ask):
         answers = []
         transform(lambda x: answers.append(ask()) or x.sum())
         return answers[0]
 
-    return run
+    return answer
 
 
 # Each question about the caller, with a place where the answer is yes.
@@ -142,3 +143,42 @@ def test_both_ways_fetch_the_stream(device, monkeypatch):
     expected = private.raw_stream(device.type, device.index)()
     monkeypatch.delattr(torch._C, f"_{device.type}_getCurrentRawStream")
     assert private.raw_stream(device.type, device.index)() == expected
+
+
+def test_the_questions_that_keep_a_model_off_the_plan():
+    module = nn.BatchNorm1d(2)
+    for buffers_of in private.WAYS["buffers_of"]:
+        assert buffers_of(module)["running_mean"] is module.running_mean
+    answers = [[way(module) for way in private.WAYS[name]] for name in ("forward_hooks_of", "is_compiled")]
+    assert [any(hooks) for hooks in answers[0]] == answers[1] == [False, True]
+    assert [way() for way in private.WAYS["has_global_hooks"]] == [False, True]
+    module.compile()
+    with module.register_forward_hook(print), nn.modules.module.register_module_forward_pre_hook(print):
+        assert any(private.forward_hooks_of(module)) and private.is_compiled(module) and private.has_global_hooks()
+
+
+@pytest.mark.parametrize(
+    "name", ["children_of", "parameters_of", "buffers_of", "forward_hooks_of", "is_compiled", "has_global_hooks"]
+)
+def test_without_a_name_generate_leaves_the_plan_and_stays_right(name, device, monkeypatch):
+    """The public ways give copies of a module's dictionaries, in which the plan would see no change."""
+    stock, model = pair("llama", device)
+    public = private.WAYS[name][1]
+    monkeypatch.setitem(private.WAYS, name, (None, public))
+    monkeypatch.setattr(private, name, public)
+    for _ in range(2):
+        with replays() as taken:
+            assert_same_output(run(model, padded(device)), run(stock, padded(device)))
+        for each in stock, model:
+            each.lm_head.weight = nn.Parameter(each.lm_head.weight.flip(0))
+    assert not taken and not xpu_ops.patch(model).decode
+
+
+@pytest.mark.parametrize("name", ["wrapper_tensor", "schema_of"])
+def test_without_a_name_a_low_bit_layer_runs_and_refuses_its_weight(name, device, monkeypatch):
+    layer, x = xpu_ops.quantize(nn.Linear(32, 4, device=device)), torch.ones(32, device=device)
+    expected = layer(x)
+    monkeypatch.setattr(private, name, private.WAYS[name][1])
+    assert torch.equal(layer(x), expected)
+    with pytest.raises(NotImplementedError, match="a low-bit layer has no `weight`"):
+        layer.weight.mul_(2)

@@ -13,7 +13,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from . import __version__
-from .tools import info, models
+from .tools import info, memory, models
 from .tools.bench import decode as bench_decode
 from .tools.bench import ops as bench
 from .tools.bench import report as bench_report
@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _bench(arguments: argparse.Namespace) -> None:
     device = models.chosen_device(arguments.device)
+    memory.limit_to_free(device)
     setup = {str(device): info.describe(device), **info.versions()}
     print(f"{device}: {setup[str(device)]}, torch {setup['torch']}\n")
     results = []

@@ -1,5 +1,6 @@
 """`xpu-ops bench decode`, on a tiny shape."""
 
+import argparse
 import json
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 
 import xpu_ops
 from tests.hf.tiny import tokens
+from tests.support import CPU
 from xpu_ops import cli
 from xpu_ops.hf.checkpoint.quantizing import Recipe
 from xpu_ops.tools.bench import decode as bench_decode
@@ -58,8 +60,6 @@ def test_every_peer_runs(device, tmp_path):
 
 
 def test_the_4_bit_peer_has_our_weights(device):
-    if device.type == "xpu":
-        pytest.skip("torch packs them otherwise there")
     model = llamas.random_llama("135m", torch.bfloat16, device, Recipe(4, table_bits=4))
     assert xpu_ops.patch(model).decode
     with torch.no_grad():
@@ -74,3 +74,17 @@ def test_the_4_bit_peer_has_our_weights(device):
 def test_mistakes(flags, message, device, capsys):
     assert cli.main(["bench", "decode", "--device", str(device), *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_on_xpu_the_compiled_peer_is_compiled_by_any_transformers():
+    model = llamas.random_llama("135m", torch.float32, CPU)
+    arguments = argparse.Namespace(bits=None, no_peers=False)
+    with (
+        dict(bench_decode._contenders(arguments, torch.device("xpu"), lambda _: model))["stock, compiled"] as (
+            _,
+            options,
+        ),
+        mock.patch.object(type(model), "get_compiled_call", return_value=model) as compiled,
+    ):
+        model.generate(tokens(), max_new_tokens=2, **options)
+    assert compiled.called

@@ -244,3 +244,26 @@ def test_export(llama, ids):
         logits = exported(**inputs).logits
     assert launches == ALL_KERNELS
     assert mismatches({"logits": logits}, observe(llama, ids, gradients=False)) == []
+
+
+def test_each_familys_modules_have_their_own_budget_of_compilations(device):
+    families = [
+        "llama",
+        "mistral",
+        "qwen2",
+        "qwen3",
+        "gemma",
+        "gemma2",
+        "gemma3_text",
+        "olmo2",
+        "granite",
+        "smollm3",
+        "helium",
+        "cohere",
+    ]
+    x = torch.randn(2, 3, 64, device=device)
+    torch.compiler.reset()
+    for family in families:
+        layer = patched_copy(tiny_model(family).to(device))[0].model.layers[0]
+        for module in layer.mlp, getattr(layer, "post_attention_layernorm", layer.mlp):
+            torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="eager")(x), module(x))

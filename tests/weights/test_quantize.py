@@ -244,3 +244,40 @@ def test_bad_arguments_change_nothing(arguments, error, message):
     with pytest.raises(error, match=f"quantize: expected {message}"):
         xpu_ops.quantize(model, **arguments)
     assert not low_bit_layers(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "router"),
+    [
+        ("gemma4_text", {"enable_moe_block": True}, "router.proj"),
+        ("hunyuan_v1_moe", {}, "mlp.gate.wg"),
+        ("jetmoe", {}, "mlp.router.layer"),
+        ("longcat_flash", {}, "mlp.router.classifier"),
+    ],
+)
+def test_a_router_stays_in_floating_point(family, settings, router):
+    if family not in pytest.importorskip("transformers").CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    model = xpu_ops.quantize(tiny_model(family, **settings))
+    routers = [name for name, reason in left_out(model).items() if reason == "it routes tokens to experts"]
+    assert f"model.layers.0.{router}" in routers and all(name.endswith(router.split(".")[-1]) for name in routers)
+    assert not any("xpu_ops" in key for module in xpu_ops.dequantize(model).modules() for key in vars(module))
+
+
+def test_a_router_is_known_by_its_place_whatever_its_name():
+    experts = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+    others = nn.Sequential(nn.Linear(32, 4), nn.Linear(32, 32))
+    block = nn.ModuleDict(
+        {"experts": experts, "w": nn.Linear(32, 4), "x": nn.Sequential(nn.Linear(32, 4)), "y": others}
+    )
+    assert left_out(xpu_ops.quantize(block)).keys() == {"w", "x.0"}
+
+
+def test_rwkv_keeps_the_matrices_that_it_rescales(device, ids):
+    model = xpu_ops.quantize(tiny_model("rwkv", attention_hidden_size=64, rescale_every=1).to(device))
+    assert set(left_out(model).values()) >= {"the model's own code rescales it in place"}
+    assert_close(stock_twin(model)(ids).logits, model(ids).logits)
+
+
+def test_the_report_says_that_the_table_is_low_bit(model):
+    assert "embedding  patched 1 x LowBitEmbedding: its table is low-bit" in str(xpu_ops.patch(model))

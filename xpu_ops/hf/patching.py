@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ..weights.layers import UNQUANTIZED, LowBitLayer
+from . import workarounds
 from .decoding.engine import forget
 from .decoding.form import Decoding, takes_plan, verdict_on
 from .facts import Facts, Guard, guard_of
@@ -46,6 +47,7 @@ def patch(model: nn.Module, *, ops: Iterable[str] | str | None = None) -> PatchR
     """
     require_module("patch", model)
     chosen = _choose(ops)
+    workarounds.install()
     patched, skipped = [], []
     known: dict[object, list[tuple[Guard, Outcome]]] = {}
     with _all_or_nothing() as apply:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..runtime.private import HAS_ADAPTER
 from ..weights.form import LowBitMatrix
 from ..weights.formats import compressed_tensors
-from ..weights.layers import LowBitLayer, is_transposed
+from ..weights.layers import LOADS_LOW_BITS, LowBitLayer, dequantize_entries, is_transposed
 from .staging import staged
 
 
@@ -89,6 +89,11 @@ def _compressed(
     model: Any, layers: dict[str, LowBitLayer], given: Mapping[str, Tensor] | None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The state dict to write, and its `quantization_config`."""
+    if given:
+        given = dict(given)
+        for name, module in model.named_modules():
+            if LOADS_LOW_BITS in vars(module):
+                dequantize_entries(module, given, f"{name}.")
     matrices = _matrices_in(given, layers) if given else {name: layer.matrix for name, layer in layers.items()}
     for name, layer in layers.items():
         if reason := _obstacle(name, layer) or compressed_tensors.obstacle(matrices[name]):

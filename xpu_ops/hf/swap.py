@@ -14,6 +14,7 @@ from typing import Any, SupportsIndex
 from torch import nn
 from torch.nn.utils import parametrize
 
+from . import workarounds
 from .facts import guard_of
 from .forms import Form, Unmatched
 from .forwards import hub_forward, redirect
@@ -108,6 +109,7 @@ class _Absent:
 def _patched_class(stock: type[nn.Module], form: Form) -> type[nn.Module]:
     """Pickles name this function."""
     if (stock, form) not in _classes or not _is_current(_classes[stock, form]):
+        workarounds.install()
         _classes[stock, form] = _subclass(stock, form)
     return _classes[stock, form]
 

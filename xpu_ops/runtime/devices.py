@@ -102,7 +102,8 @@ def find_device(name: str | None) -> torch.device:
         return torch.device("cpu")
     count = torch.get_device_module(kind).device_count()
     if int(number or 0) >= count:
-        lack = gpu_driver.missing() if kind == "xpu" and not count and "intel" in gpu_driver.gpus() else ""
+        is_hidden = kind == "xpu" and not count and "intel" in gpu_driver.gpus()
+        lack = gpu_driver.missing() or gpu_driver.small_bar() if is_hidden else ""
         cause = f", and {lack}" if lack else ""
         raise RuntimeError(f"the device {name} is missing: torch {torch.__version__} sees {count} of that type{cause}")
     return torch.device(kind, int(number or 0))

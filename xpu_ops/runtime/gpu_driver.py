@@ -6,6 +6,7 @@ from pathlib import Path
 
 # The first two digits of the PCI ids of Intel's GPUs from before Arc, which torch does not support.
 _BEFORE_ARC = "01 04 0a 0c 0d 0f 16 19 22 31 3e 45 46 49 4c 4e 59 5a 87 8a 9a 9b a7"
+_MEMORY_BAR, _LEAST_CARD_MEMORY = 2, 3 << 30  # the smallest Arc has 4 GB
 # Each part: the names of its library, newest first, and its package on Ubuntu and Debian.
 _PARTS = {
     "the Level Zero loader": (("libze_loader.so.1",), "libze1"),
@@ -39,6 +40,37 @@ def missing(root: Path = Path("/")) -> str:
         if not os.access(node := root / "dev/dri" / folder.name, os.R_OK | os.W_OK):
             return f"you cannot open {node}. Join the `render` group and log in again, or give the container that file"
     return ""
+
+
+def small_bar(root: Path = Path("/")) -> str:
+    """The cure if a card on the `xe` driver lacks Resizable BAR, without which Intel's runtime leaves it out."""
+    for device in _cards(root):
+        if (device / "driver").resolve().name == "xe" and (device / "resource").exists():
+            start, end, _ = (
+                int(word, 16) for word in (device / "resource").read_text().splitlines()[_MEMORY_BAR].split()
+            )
+            if 0 < end - start < _LEAST_CARD_MEMORY:
+                return (
+                    f"the host sees only {(end - start + 1) >> 20} MB of the card's memory. "
+                    "Turn on Resizable BAR and Above 4G Decoding in the firmware, and turn off CSM"
+                )
+    return ""
+
+
+def has_card(root: Path = Path("/")) -> bool:
+    """Whether one of the Intel GPUs has memory of its own."""
+    return bool(_cards(root)) or any(root.glob("usr/lib/wsl/drivers/iigd_dch_d.*"))
+
+
+def has_headers(root: Path = Path("/")) -> bool:
+    """Level Zero's, with which Triton builds its launcher."""
+    return (root / "usr/include/level_zero/ze_api.h").exists() or "ZE_PATH" in os.environ
+
+
+def _cards(root: Path) -> list[Path]:
+    """An integrated GPU is on the first PCI bus."""
+    devices = [(folder / "device").resolve() for folder in _intel_nodes(root)]
+    return [device for device in devices if not device.name.startswith("0000:00:02.")]
 
 
 def _intel_nodes(root: Path) -> list[Path]:

@@ -123,9 +123,9 @@ def raw_stream(kind: str, index: int) -> Callable[[], int]:
 
 
 def int4_matmul(kind: str) -> tuple[Function, Function]:
-    """torch's 4-bit product, after what packs uint8 codes [N, K] for it. Only a benchmark's peer needs them."""
+    """torch's 4-bit matmul, after what packs uint8 codes [N, K] for it. Only a benchmark's peer needs them."""
     if kind == "xpu":
-        raise NotImplementedError("torch packs its 4-bit weights otherwise on xpu")
+        return lambda codes: (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32), torch._weight_int4pack_mm
     if kind == "cpu":
         return lambda codes: torch._convert_weight_to_int4pack_for_cpu(
             codes.int(), 1
@@ -224,7 +224,15 @@ is_compiled = _choose(
 
 def missing_for_plan() -> str:
     """The plan watches and fills a module's live dictionaries, where the public ways give copies."""
-    needed = ("children_of", "parameters_of", "buffers_of", "forward_hooks_of", "is_compiled", "schema_of")
+    needed = (
+        "children_of",
+        "parameters_of",
+        "buffers_of",
+        "forward_hooks_of",
+        "has_global_hooks",
+        "is_compiled",
+        "schema_of",
+    )
     return ", ".join(name for name in needed if WAYS[name][0] is None)
 
 
@@ -239,3 +247,4 @@ HUB_KERNEL = "_kernel_repo"  # marks the instance's `forward` as a kernel that s
 EXPERTS_GATE = "_apply_gate"  # the method that transformers 5's batched experts share
 EXPERTS_IMPLEMENTATION = "_experts_implementation"  # on the config
 HAS_ADAPTER = "_hf_peft_config_loaded"  # on a model whose `save_pretrained` writes only its adapter
+COMPILES_ANYWHERE = "_compile_all_devices"  # on transformers' CompileConfig

@@ -54,6 +54,8 @@ def report() -> str:
         # Without its compiler the driver still shows the GPU, and only the first kernel fails.
         if kind == "xpu" and count and (gap := gpu_driver.missing()):
             lines["xpu"] = f"incomplete: {gap}"
+        elif kind == "xpu" and count and (gap := gpu_driver.small_bar()):  # beside an integrated GPU
+            lines["xpu"] = f"a card is left out: {gap}"
     width = max(map(len, lines)) + 2
     return "\n".join(f"{name:{width}}{value}" for name, value in lines.items())
 
@@ -71,6 +73,7 @@ def why_no_xpu() -> str:
             f"For it: pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/xpu{also}"
         )
     if "intel" in present:
-        cure = gpu_driver.missing() or "its driver or the Linux kernel may be older than the GPU. See docs/install.md"
+        cure = gpu_driver.missing() or gpu_driver.small_bar()
+        cure = cure or "its driver or the Linux kernel may be older than the GPU. See docs/install.md"
         return f"torch does not see the Intel GPU: {cure}"
     return found.removesuffix(", and")

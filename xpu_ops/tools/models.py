@@ -15,12 +15,17 @@ import torch
 import xpu_ops
 
 from ..hf.checkpoint import sources
+from ..hf.checkpoint.configs import empty_model, read_config
 from ..hf.checkpoint.gguf_models import read_gguf
+from ..hf.checkpoint.loading import own_dtype
+from ..hf.checkpoint.quantizing import Recipe
 from ..runtime.devices import find_device
-from ..weights.formats.stored import LoadError
+from ..weights.formats.stored import Checkpoint, LoadError
+from . import memory
 from .info import hardware, why_no_xpu
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LEAST_CONTEXT = 2048  # tokens that must fit beside the weights
 _DTYPES = ("bfloat16", "float16", "float32")
 # How the allocators of the CPU and of Level Zero say so, in a plain RuntimeError: torch has no type for them.
 _OUT_OF_MEMORY = ("can't allocate memory", "OUT_OF_DEVICE_MEMORY", "OUT_OF_HOST_MEMORY")
@@ -77,32 +82,42 @@ class ModelChoice:
 
     def config(self) -> Any:
         """The configuration, which is that of a causal language model that may fit."""
-        import transformers
-
-        where, options = self._location()
-        with self._reading("configuration"):
-            if "gguf_file" in options:
-                return read_gguf(sources.Repository(where, {}), options["gguf_file"])[0]
-            config = transformers.AutoConfig.from_pretrained(_holder_of("config.json", where), **options)
+        config, checkpoint = self._described()
         if not _is_causal(config):
             kind = (config.architectures or [config.model_type])[0]
             raise ValueError(
                 f"{self.name} is a {kind}, not a causal language model: use one such as {DEFAULT_MODEL}, "
                 "or `xpu-ops run` with a script of your own"
             )
-        if not getattr(config, "quantization_config", None):
-            self._check_size(config)
+        with self._reading("configuration"):
+            weights, dtype = self._weight_bytes(config, checkpoint)
+        cache = memory.cache_bytes(config, dtype, _LEAST_CONTEXT)
+        if weights and weights + cache > (present := memory.room(self.device)):
+            raise RuntimeError(
+                f"{self.name} does not fit: its weights take {weights / 1e9:.1f} GB and the KV cache of "
+                f"{_LEAST_CONTEXT} tokens {cache / 1e9:.1f} GB, and {self.device} has room for {present / 1e9:.1f} GB; "
+                + self._shrink(is_low_bit=bool(checkpoint or _quantization_of(config)))
+            )
         return config
+
+    def _described(self) -> tuple[Any, Checkpoint]:
+        """The configuration, and the tensors of a GGUF file."""
+        where, options = self._location()
+        with self._reading("configuration"):
+            if "gguf_file" in options:
+                return read_gguf(sources.Repository(where, {}), options["gguf_file"])[:2]
+            return read_config(sources.Repository(_holder_of("config.json", where), {}), self.trust_remote_code, {}), {}
 
     def tokenizer(self) -> Any:
         import transformers
 
         where, options = self._location()
+        config = self._described()[0]
         with self._reading("tokenizer"):
             if "gguf_file" in options:
-                return _gguf_tokenizer(where, options["gguf_file"])
+                return _gguf_tokenizer(where, options["gguf_file"], config)
             tokenizer = transformers.AutoTokenizer.from_pretrained(
-                _holder_of("tokenizer_config.json", where), **options
+                _holder_of("tokenizer_config.json", where), config=config, **options
             )
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers 5 makes of a folder without one
             raise ValueError(f"{self.name} has no tokenizer: save one there with tokenizer.save_pretrained")
@@ -110,6 +125,7 @@ class ModelChoice:
 
     def model(self) -> Any:
         where, options = self._location()
+        memory.limit_to_free(self.device)
         with self.fitting(), self._reading("weights"):
             if not self.bits and "gguf_file" not in options and not _is_readable(where):
                 return self._through_transformers(where, options)
@@ -134,8 +150,8 @@ class ModelChoice:
                 raise
             raise RuntimeError(f"{self.name} does not fit in the memory of {self.device}: {self._shrink()}") from None
 
-    def _shrink(self) -> str:
-        return "try a smaller model or a shorter text" if self.bits == 4 else "try --bits 4"
+    def _shrink(self, is_low_bit: bool = False) -> str:
+        return "try a smaller model or a shorter text" if is_low_bit or self.bits == 4 else "try --bits 4"
 
     def _location(self) -> tuple[str, dict[str, Any]]:
         """The arguments of `from_pretrained`."""
@@ -166,22 +182,22 @@ class ModelChoice:
                 raise ValueError(f"{self.name} has no config.json: name its file, as in --model {ggufs[0]}")
             raise ValueError(f"{self.name} {'has no config.json' if any(path.iterdir()) else 'is empty'}: {expected}")
 
-    def _check_size(self, config: Any) -> None:
-        """Linux and Intel's driver promise more memory than they have, so failing to allocate cannot be waited for."""
-        import transformers
-
+    def _weight_bytes(self, config: Any, checkpoint: Checkpoint) -> tuple[int, torch.dtype]:
+        """What the weights will take in memory, or 0 if that is not known, and the activations' dtype."""
+        dtype, settings = self.dtype or own_dtype(config, checkpoint), _quantization_of(config)
+        if any(stored.bits for stored in checkpoint.values()):
+            return sum(stored.low_bit_bytes or stored.size * dtype.itemsize for stored in checkpoint.values()), dtype
+        if not sources.is_readable(settings):
+            return 0, dtype
+        sources.check_method(settings)
         try:
-            with torch.device("meta"):
-                empty = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=self.trust_remote_code)
+            empty = empty_model(config, self.trust_remote_code)
         except NotImplementedError:  # a few constructors read values
-            return
-        bits = self.bits or 8 * (self.dtype or empty.dtype).itemsize
-        needed, present = empty.num_parameters() * bits / 8, _memory(self.device)
-        if needed > present:
-            raise RuntimeError(
-                f"{self.name} does not fit: its weights take {needed / 1e9:.1f} GB in {bits} bits, "
-                f"and {self.device} has {present / 1e9:.1f} GB; {self._shrink()}"
-            )
+            return 0, dtype
+        bits_of = (
+            memory.stored_bits(settings) if settings else Recipe(self.bits).bits_of if self.bits else lambda _: None
+        )
+        return memory.weight_bytes(empty, dtype, bits_of), dtype
 
     @contextlib.contextmanager
     def _reading(self, part: str) -> Iterator[None]:
@@ -229,12 +245,11 @@ def _holder_of(file: str, where: str) -> str:
     return (adapter or {}).get("base_model_name_or_path") or where
 
 
-def _gguf_tokenizer(where: str, file: str) -> Any:
+def _gguf_tokenizer(where: str, file: str, config: Any) -> Any:
     import transformers
 
     if not importlib.util.find_spec("gguf"):
         raise RuntimeError("it needs gguf: pip install gguf")
-    config = read_gguf(sources.Repository(where, {}), file)[0]
     first_shard = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-00001", file)
     tokenizer = transformers.AutoTokenizer.from_pretrained(where, gguf_file=first_shard, config=config)
     # transformers 4 takes the first token for the last, which a template would write, and drops spaces from answers.
@@ -266,7 +281,7 @@ def _is_out_of_memory(error: Exception) -> bool:
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(s in str(error) for s in _OUT_OF_MEMORY)
 
 
-def _memory(device: torch.device) -> int:
-    if device.type == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return int(torch.get_device_module(device).get_device_properties(device).total_memory)
+def _quantization_of(config: Any) -> Any:
+    return getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )

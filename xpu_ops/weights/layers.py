@@ -12,6 +12,8 @@ from .read_only import ReadOnlyWeight, refuse_change
 
 # On a module whose matrix stays in floating point: why. The patch report gives it.
 UNQUANTIZED = "_xpu_ops_unquantised"
+# On such a module: the handle of the hook with which it loads low-bit entries.
+LOADS_LOW_BITS = "_xpu_ops_loads_low_bits"
 
 
 class LowBitLayer(nn.Module):
@@ -70,7 +72,7 @@ def is_transposed(cls: type) -> bool:
 def make_low_bit(layer: nn.Module, matrix: LowBitMatrix) -> None:
     stock: type = type(layer)
     del layer.weight
-    vars(layer).pop(UNQUANTIZED, None)
+    forget_quantization(layer)
     vars(layer)["stock_class"] = stock
     if is_transposed(stock):
         vars(layer).update(out_features=matrix.shape[0], in_features=matrix.shape[1])
@@ -89,3 +91,27 @@ def make_ordinary(layers: list[LowBitLayer], requires_grad: bool) -> None:
             if hasattr(layer, name):
                 delattr(layer, name)
             layer.register_parameter(name, parameter)
+
+
+def accept_low_bit_state(layer: nn.Module) -> None:
+    """Lets an ordinary linear layer load a state dict that has its matrix in low bits."""
+    if LOADS_LOW_BITS not in vars(layer):
+        vars(layer)[LOADS_LOW_BITS] = layer.register_load_state_dict_pre_hook(dequantize_entries)
+
+
+def dequantize_entries(layer: Any, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """Puts `weight` in the place of the layer's planes. Pickles name this function."""
+    if f"{prefix}matrix.codes" in state:
+        names = [name for name in state if name.startswith(f"{prefix}matrix.")]
+        planes = {name.rpartition(".")[2]: state.pop(name) for name in names}
+        planes.pop("marker", None)
+        matrix = LowBitMatrix(planes["codes"].shape[1] * 8 // layer.weight.shape[1], **planes)
+        device = matrix.codes.device if layer.weight.is_meta else layer.weight.device
+        state[f"{prefix}weight"] = matrix.to(device).dequantize(layer.weight.dtype)
+
+
+def forget_quantization(module: nn.Module) -> None:
+    """Removes what `quantize` noted on a module that it left in floating point."""
+    vars(module).pop(UNQUANTIZED, None)
+    if hook := vars(module).pop(LOADS_LOW_BITS, None):
+        hook.remove()

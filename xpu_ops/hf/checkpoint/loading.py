@@ -1,7 +1,9 @@
 """`load`: a patched model from a plain or a low-bit checkpoint."""
 
 import copy
+import functools
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,17 @@ import torch
 
 from ...ops.checks import FLOATS
 from ...runtime.devices import find_device
-from ...weights.formats.stored import Checkpoint, MissingFile, refusal
+from ...weights.formats.stored import BadCheckpoint, Checkpoint, MissingFile, refusal
 from ..patching import patch
-from ..staging import NAMED_WEIGHTS, STAGING_PREFIX
+from ..staging import NAMED_WEIGHTS
 from .assembly import assemble
+from .configs import (
+    empty_model,
+    empty_model_as_saved,
+    generation_settings_in_config,
+    read_config,
+    read_generation_settings,
+)
 from .gguf_models import read_gguf
 from .quantizing import Recipe, settle
 from .sources import HUB_OPTIONS, Repository, WeightFiles, read_checkpoint
@@ -111,13 +120,17 @@ def _source(name: str, options: dict[str, Any]) -> Repository:
 def _load(
     source: Repository, recipe: Recipe | None, device: torch.device, dtype: torch.dtype | None, options: dict[str, Any]
 ) -> Any:
-    import transformers
-
     options = {key: value for key, value in options.items() if value is not None}
     adapter = None if "gguf_file" in options else source.read_json("adapter_config.json")
     if adapter and not source.find("config.json"):
         return _load_with_adapter(source, adapter, recipe, device, dtype, options)
-    trust = {"trust_remote_code": bool(options.pop("trust_remote_code", False))}
+    if adapter:
+        warnings.warn(
+            f"xpu_ops.load: {source.name} holds a model and an adapter, and only the model is loaded. "
+            "To apply the adapter too, as from_pretrained does, call the model's load_adapter with this folder.",
+            stacklevel=3,
+        )
+    trusts = bool(options.pop("trust_remote_code", False))
     weights_only = options.pop("weights_only", True)
     pickles = options.pop("use_safetensors", None) is False or not weights_only
     variant, generation = options.pop("variant", None), options.pop("generation_config", None)
@@ -126,17 +139,15 @@ def _load(
 
     if file := options.pop("gguf_file", None):
         own_config, checkpoint, own_generation = read_gguf(source, file)
-        config = _overridden(config or own_config, source, trust, options)
+        config = _overridden(config or own_config, source, trusts, options)
     else:
-        config = _overridden(config or source.name, source, trust, options)
+        config = _overridden(config or source.name, source, trusts, options)
         settings = vars(config).pop("quantization_config", None)
         settings = settings or vars(config.get_text_config()).pop("quantization_config", None)
         settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
         named = vars(config).pop(NAMED_WEIGHTS, None)
         checkpoint = read_checkpoint(source, settings, WeightFiles(named, variant, pickles, weights_only))
-        staged = Path(named).parent if named and named.startswith(STAGING_PREFIX) else Path()  # by a killed save
-        own_generation = source.read_json(str(staged / "generation_config.json")) or {}
-        own_generation.pop("_from_model_config", None)  # with it, transformers 4 expects a hash of its own
+        own_generation = read_generation_settings(source, named)
     if stored_bits := {stored.bits for stored in checkpoint.values()} - {0}:
         if recipe and recipe.bits != min(stored_bits):
             raise refusal(source.name, f"it has {min(stored_bits)} bits already, and is not rounded again: drop bits")
@@ -145,42 +156,54 @@ def _load(
     if isinstance(layers, int) and layers > len(checkpoint):
         raise refusal(source.name, f"its configuration has {layers} layers, but it holds {len(checkpoint)} tensors")
 
-    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
-    dtype = dtype or _own_dtype(config, checkpoint)
-    with torch.device("meta"):
-        skeleton = auto.from_config(copy.deepcopy(config), **trust, **implementations)
-    if file and (extra := sorted(checkpoint.keys() - skeleton.state_dict().keys())):
-        raise refusal(extra[0], f"the {config.model_type} model that the file describes has no such tensor")
+    dtype = dtype or own_dtype(config, checkpoint)
     options = {"use_kernels": False, **options, **implementations}  # the Hub's kernels are remote code
-    model = assemble(skeleton, checkpoint, recipe, device, dtype, options)
+    skeleton = None
+    try:
+        skeleton = empty_model(config, trusts, **implementations)
+        if file and (extra := sorted(checkpoint.keys() - skeleton.state_dict().keys())):
+            raise refusal(extra[0], f"the {config.model_type} model that the file describes has no such tensor")
+        model = assemble(skeleton, dict(checkpoint), recipe, device, dtype, options)
+    except BadCheckpoint:
+        # Nothing else opens it as it is: its vision tower is low-bit too, say, or it has another head.
+        saved = empty_model_as_saved(config) if stored_bits and not file else None
+        if saved is None or type(saved) is type(skeleton):
+            raise
+        model = assemble(saved, checkpoint, recipe, device, dtype, options)
     model.name_or_path = model.config.name_or_path = source.name
-    if generation or own_generation:
-        model.generation_config = generation or transformers.GenerationConfig.from_dict(own_generation)
+    if model.can_generate():
+        _set_generation(model, source, generation or own_generation, has_config_file=not file)
+        if trusts and source.find("custom_generate/generate.py"):
+            own = model.load_custom_generate(source.name, trust_remote_code=True, **source.options)
+            model.generate = functools.partial(own, model=model)
     return model
 
 
-def _overridden(config: Any, source: Repository, trust: dict[str, bool], options: dict[str, Any]) -> Any:
+def _set_generation(model: Any, source: Repository, settings: Any, has_config_file: bool) -> None:
+    import transformers
+
+    if settings:
+        is_dict = isinstance(settings, dict)
+        model.generation_config = transformers.GenerationConfig.from_dict(settings) if is_dict else settings
+    elif has_config_file:
+        vars(model.generation_config).update(generation_settings_in_config(source, model.config))
+
+
+def _overridden(config: Any, source: Repository, trusts: bool, options: dict[str, Any]) -> Any:
     """The configuration, given as an object or by its source, with those options that it has taken out of `options`."""
     import transformers
 
+    if isinstance(config, str) and config == source.name:
+        return read_config(source, trusts, options)
     if isinstance(config, (str, os.PathLike)):
-        hub = source.options if config == source.name else {}
-        if Path(config).is_dir() and not Repository(str(config), hub).find("config.json"):
-            files = ", ".join(sorted(path.name for path in Path(config).glob("*.gguf")))
-            raise MissingFile(f"{config} has no config.json" + f"; pass gguf_file, of {files}" * bool(files))
-        config, unused = transformers.AutoConfig.from_pretrained(
-            config, return_unused_kwargs=True, **hub, **trust, **options
-        )
-        for key in options.keys() - unused.keys():
-            del options[key]
-        return config
+        config = transformers.AutoConfig.from_pretrained(config, trust_remote_code=trusts)
     config = copy.deepcopy(config)
     for key in [key for key in options if hasattr(config, key)]:
         setattr(config, key, options.pop(key))
     return config
 
 
-def _own_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype:
+def own_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype:
     if named := _DTYPES.get(str(config.dtype).removeprefix("torch.")):
         return named
     floats = (stored for stored in checkpoint.values() if stored.dtype in FLOATS)

@@ -8,15 +8,18 @@ from torch import Tensor, nn
 
 from ...ops.checks import FLOATS
 from ...weights.form import LowBitMatrix
-from ...weights.layers import UNQUANTIZED, is_transposed, make_low_bit
+from ...weights.layers import UNQUANTIZED, accept_low_bit_state, is_transposed, make_low_bit
 from ..facts import Facts
 from ..fallback import is_ordinary
 from ..forms import Unmatched
 from ..patching import unpatch
 from ..probe import embedding
 from ..swap import form_of
+from .routers import is_router
 
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_ROUTES = "it routes tokens to experts"
+_IS_RESCALED = "the model's own code rescales it in place"
+_RESCALED = ("attention.output", "feed_forward.value")  # in RWKV's blocks
 
 
 @dataclass
@@ -52,6 +55,8 @@ class MatrixParameter:
     def leave(self, reason: str) -> None:
         for owner in self.owners.values():
             vars(owner)[UNQUANTIZED] = reason
+            if reason in (_ROUTES, _IS_RESCALED):  # which state dicts of format 2 may hold in low bits
+                accept_low_bit_state(owner)
 
 
 def find_matrices(model: nn.Module, skip: Iterable[str] = ()) -> list[MatrixParameter]:
@@ -85,8 +90,10 @@ def find_matrices(model: nn.Module, skip: Iterable[str] = ()) -> list[MatrixPara
                 matrix.exemption = "it belongs to an adapter"
             elif is_embedding and vocabulary and parameter.shape[0] not in vocabulary:
                 matrix.exemption = "it is no table of tokens"
-            elif parts[-1] in _ROUTERS and parameter.shape[0] < parameter.shape[1]:
-                matrix.exemption = "it routes tokens to experts"
+            elif is_router(name, modules):
+                matrix.exemption = _ROUTES
+            elif name.endswith(_RESCALED) and type(modules[".".join(parts[:-2])]).__name__ == "RwkvBlock":
+                matrix.exemption = _IS_RESCALED
     return list(found.values())
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...ops.checks import check_integer
 from ...ops.low_bit import BITS, GROUP_STEP
 from ...weights.form import LowBitMatrix, misfit
-from ...weights.layers import UNQUANTIZED, LowBitLayer, make_ordinary
+from ...weights.layers import UNQUANTIZED, LowBitLayer, forget_quantization, make_ordinary
 from ...weights.quantizer import quantize_matrix
 from ..patching import patch, require_module
 from ..saving import restore_saving, take_over_saving
@@ -39,14 +39,23 @@ class Recipe:
                 f"{function}: expected group_size to be a positive multiple of {GROUP_STEP}, got {self.group_size}"
             )
 
+    def bits_of(self, matrix: MatrixParameter) -> float | None:
+        """What a weight will take, with its share of a scale. None if it stays in floating point."""
+        return None if self._reason_to_leave(matrix) else self._bits(matrix) + 16 / self.group_size
+
+    def _bits(self, matrix: MatrixParameter) -> int:
+        return self.table_bits if matrix.is_table else self.bits
+
+    def _reason_to_leave(self, matrix: MatrixParameter) -> str | None:
+        return matrix.obstacle or matrix.exemption or misfit(matrix.as_rows(matrix.parameter).shape[1], self.group_size)
+
     def apply(self, matrix: MatrixParameter, weight: Tensor, device: torch.device) -> bool:
         """Gives the matrix's layers `weight` in low bits, on `device`. Where it cannot, it notes why."""
-        dtype = matrix.parameter.dtype
-        reason = matrix.obstacle or matrix.exemption or misfit(matrix.as_rows(weight).shape[1], self.group_size)
+        dtype, reason = matrix.parameter.dtype, self._reason_to_leave(matrix)
         if not reason and weight.is_meta:
             reason = "its weight is on the meta device"
         if not reason:
-            bits = self.table_bits if matrix.is_table else self.bits
+            bits = self._bits(matrix)
             if rounded := quantize_matrix(matrix.as_rows(weight), bits, self.group_size, device, dtype):
                 matrix.replace(rounded)
                 return True
@@ -130,6 +139,6 @@ def dequantize(model: Model) -> Model:
             if isinstance(layer, nn.Embedding):
                 patch(layer, ops="embedding")
     for module in model.modules():
-        vars(module).pop(UNQUANTIZED, None)
+        forget_quantization(module)
         restore_saving(module)
     return model

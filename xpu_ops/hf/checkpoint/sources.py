@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ...weights.formats import auto_round, awq, compressed_tensors, gptq
-from ...weights.formats.safetensors import pickled_tensors_in, safetensors_in
-from ...weights.formats.stored import Checkpoint, MissingFile, refusal
+from ...weights.formats.pickles import pickled_tensors_in
+from ...weights.formats.safetensors import safetensors_in
+from ...weights.formats.stored import Checkpoint, MissingFile, check_has_content, refusal
 from ..staging import NAMED_WEIGHTS
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -56,6 +57,7 @@ class Repository:
     def read_json(self, file: str) -> dict[str, Any] | None:
         if not (path := self.find(file)):
             return None
+        check_has_content(path)
         try:
             content = json.loads(path.read_bytes())  # which takes a byte-order mark
         except ValueError as error:
@@ -106,14 +108,27 @@ class WeightFiles:
 
 def is_readable(settings: Mapping[str, Any] | None) -> bool:
     """Whether a `quantization_config` is none, or of a method that `load` reads."""
-    return not settings or _method(settings) in _METHODS
+    return not settings or not isinstance(settings, Mapping) or _method(settings) in _METHODS
 
 
 def check_method(settings: Mapping[str, Any] | None) -> None:
+    if settings and not isinstance(settings, Mapping):
+        raise refusal("quantization_config", f"expected a JSON object, got {settings!r}")
     if settings and not is_readable(settings):
         raise refusal(
             "quantization_config", f"expected a quant_method of {', '.join(_METHODS)}, got {_method(settings)!r}"
         )
+    _check_numbers(settings or {})
+
+
+def _check_numbers(settings: Mapping[str, Any], names: tuple[str, ...] = ("bits", "act_bits")) -> None:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            _check_numbers(value, (*names, "num_bits", "group_size") if key == "config_groups" else names)
+        elif key in names and not isinstance(value, (int, float, type(None))):
+            raise refusal(
+                "quantization_config", f"expected {key} to be a number, got the {type(value).__name__} {value!r}"
+            )
 
 
 def _method(settings: Mapping[str, Any]) -> str:

@@ -87,6 +87,8 @@ def _check_model(module: nn.Module) -> None:
     """What a snapshot of the model does not cover."""
     seams.check(_stock(module))
     seams.check_methods(module)
+    if missing := private.missing_for_plan():
+        raise Unplannable(f"this release of torch lacks a name that the plan needs for {missing}")
     if private.has_global_hooks():
         raise Unplannable("a hook is set on all modules")
 

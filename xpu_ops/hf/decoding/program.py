@@ -112,8 +112,6 @@ def remember_angles(calls: list[AngleCall]) -> Callable[[], None]:
 
 
 def _check_modules(model: Any) -> tuple[torch.dtype, torch.device]:
-    if missing := private.missing_for_plan():
-        raise Unplannable(f"this release of torch lacks a name that the plan needs for {missing}")
     if getattr(model.config, "is_encoder_decoder", False):
         raise Unplannable("it is an encoder-decoder")
     for name, module in model.named_modules():

@@ -16,11 +16,13 @@ import xpu_ops
 
 from ...hf.checkpoint.quantizing import Recipe
 from ...hf.decoding import engine
-from .. import info, models
+from ...runtime import gpu_driver, private
+from .. import info, memory, models
 from ..flags import output_file, positive
+from ..memory import free_bytes
 from .int4_peer import use_torch_int4
 from .llamas import SHAPES, empty_llama, random_llama
-from .timer import free_bytes, peak_bytes, time_calls, wait
+from .timer import peak_bytes, time_calls, wait
 
 OURS, PLAIN = "xpu_ops", "xpu_ops, plain launches"
 STOCK, COMPILED, INT4 = "stock", "stock, compiled", "torch's 4-bit product, compiled"
@@ -58,6 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("bench decode: expected at least 2 tokens, as the first comes from the prompt, got 1")
     if arguments.model and (arguments.shape or arguments.all_matrices):
         raise ValueError("bench decode: --shape and --all-matrices are for the random Llama, not for --model")
+    memory.limit_to_free(device)
     name, make = _maker(arguments, device)
     speed = copy_speed(device)
     setup = {"model": name, "device": info.describe(device), **info.versions(), "copy GB/s": round(speed / 1e9, 1)}
@@ -77,9 +80,10 @@ def run(arguments: argparse.Namespace) -> None:
         except Exception as error:
             if contender in (OURS, PLAIN):
                 raise
-            results[contender] = line = (
-                f"did not run: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            )
+            cause = str(error).strip().partition("\n")[0]
+            if device.type == "xpu" and contender != STOCK and not gpu_driver.has_headers():
+                cause += ". Triton needs Level Zero's headers: apt install libze-dev"
+            results[contender] = line = f"did not run: {type(error).__name__}: {cause}"
         print(f"{contender:32}{line}", flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps({"setup": setup, "results": results}, indent=1) + "\n")
@@ -150,13 +154,13 @@ def _maker(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Ca
     shape, dtype = arguments.shape or ("135m" if device.type == "cpu" else "1b"), source.dtype or torch.bfloat16
 
     def made(bits: int | None) -> Any:
-        needed = empty_llama(shape, dtype).num_parameters() * (bits or 8 * dtype.itemsize) // 8
+        recipe = Recipe(bits, table_bits=bits if arguments.all_matrices else 8) if bits else None
+        needed = memory.weight_bytes(empty_llama(shape, dtype), dtype, recipe.bits_of if recipe else lambda _: None)
         if needed > (free := free_bytes(device) or needed):
             raise RuntimeError(
                 f"its weights take {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free: try --bits 4"
             )
-        table_bits = bits if bits and arguments.all_matrices else 8
-        return random_llama(shape, dtype, device, Recipe(bits, table_bits=table_bits) if bits else None)
+        return random_llama(shape, dtype, device, recipe)
 
     return f"a random Llama of {shape.upper()}, {str(dtype).removeprefix('torch.')}", made
 
@@ -182,9 +186,14 @@ def _contenders(
             print(f"({verdict})")
 
     def compile_anywhere(model: Any) -> None:
-        """`generate` compiles by itself on a GPU."""
+        """`generate` compiles by itself on a GPU, though transformers 4.57 has to be told that xpu is one."""
+        from transformers import CompileConfig
+
         xpu_ops.unpatch(model)
         torch.compiler.reset()
+        if device.type == "xpu":
+            model.generation_config.compile_config = CompileConfig()
+            setattr(model.generation_config.compile_config, private.COMPILES_ANYWHERE, True)
         if device.type == "cpu":
             model.forward = torch.compile(type(model).forward.__get__(model))
 

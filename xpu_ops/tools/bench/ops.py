@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..formulas import as_list, relative_error
-from .timer import Call, free_bytes, peak_bytes, time_calls
+from ..memory import free_bytes
+from .timer import Call, peak_bytes, time_calls
 from .workloads import Job, Workload
 
 OURS, COPY = "xpu_ops", "copy"

@@ -64,18 +64,6 @@ def peak_bytes(call: Call, device: torch.device) -> int:
     return module.max_memory_allocated(device) - before
 
 
-def free_bytes(device: torch.device) -> int | None:
-    """What a GPU has left, or None on `cpu`."""
-    if device.type == "cpu":
-        return None
-    module = torch.get_device_module(device)
-    module.empty_cache()
-    try:
-        return module.mem_get_info(device)[0]
-    except RuntimeError:  # not every Intel GPU's driver tells
-        return module.get_device_properties(device).total_memory - module.memory_reserved(device)
-
-
 def _batch_size(call: Call, device: torch.device) -> int:
     seconds = min(_device_seconds(call, device) for _ in range(2))
     return max(1, min(_LARGEST_BATCH, int(_BATCH_SECONDS / max(seconds, 1e-9))))

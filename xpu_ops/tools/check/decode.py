@@ -3,26 +3,28 @@
 import copy
 import importlib.util
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import xpu_ops
 
 from ...hf.checkpoint.quantizing import Recipe
-from ...hf.decoding import engine
+from ...hf.decoding import engine, seams
 from ..bench import decode as bench_decode
 from ..bench.llamas import random_llama
-from ..bench.timer import free_bytes
 from ..formulas import Mismatch, relative_error
+from ..memory import free_bytes
+from .processes import in_own_process
 
 _FLOATS = (torch.bfloat16, torch.float16)
 _TINY = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
 _1B_NEEDS = 5 << 30  # bytes, with room for the quantiser
 _PROMPT, _CHECKED_TOKENS = 40, 12  # the prompt is long enough for attention to work in several KV splits
+_LONG_PROMPT = 160
 _TOP_K = 5
 
 
@@ -32,6 +34,7 @@ def steps(device: torch.device) -> dict[str, Callable[[], str]]:
         return found | {"decoding": lambda: "not run: it needs transformers: pip install 'transformers>=4.57'"}
     found |= {f"decoding in {bits} bits": partial(_logits, bits, device) for bits in (16, 8, 4)}
     found["sampling"] = partial(_sampling, device)
+    found["a kept cache and a padded batch"] = partial(_long_masks, device)
     return found | {f"speed of decoding in {bits} bits": partial(_speed, bits, device) for bits in (16, 4)}
 
 
@@ -81,6 +84,37 @@ def _sampling(device: torch.device) -> str:
     if torch.equal(drawn[..., 0], logits.argmax(-1)):
         raise Mismatch("it always draws the likeliest token")
     return f"ok: draws among the top {_TOP_K}"
+
+
+def _long_masks(device: torch.device) -> str:
+    """In a process of its own: torch's attention is reported to lose an Intel GPU on these shapes."""
+    results, failure = in_own_process(_long_mask_stages, device)
+    if failure:
+        raise Mismatch(f"{'a padded batch' if results else 'a second turn on a kept cache'} {failure}")
+    return f"ok: {' and '.join(results)}, past {_LONG_PROMPT} tokens"
+
+
+def _long_mask_stages(device: torch.device) -> Iterator[str]:
+    from transformers import DynamicCache
+
+    model = _tiny_llama(16, torch.bfloat16, device)
+    stock, ids = _stock(model), torch.randint(model.config.vocab_size, (2, _LONG_PROMPT + _PROMPT), device="cpu")
+
+    def compare(logits: Tensor, text: Tensor) -> None:
+        eager, exact = (m(text[None]).logits[0, -1] for m in (stock, copy.deepcopy(stock).double()))
+        if not (error := relative_error([logits.cpu()], [exact])) <= (allowed := 3 * relative_error([eager], [exact])):
+            raise Mismatch(f"its logits are off by {error:.2g}, and {allowed:.2g} is allowed")
+
+    with torch.no_grad():
+        kept = {seams.cache_parameter(model): DynamicCache(config=model.config)}
+        turns = [model(turn.to(device), **kept).logits for turn in ids[:1].split(_LONG_PROMPT, 1)]
+        compare(turns[-1][0, -1], ids[0])
+        yield "a second turn"
+        mask = torch.ones_like(ids)
+        mask[1, :_PROMPT] = 0
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
+        compare(model(**{name: x.to(device) for name, x in inputs.items()}).logits[1, -1], ids[1, _PROMPT:])
+        yield "a padded batch"
 
 
 def _speed(bits: int, device: torch.device) -> str:

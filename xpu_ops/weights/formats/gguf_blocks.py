@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..form import LowBitMatrix, by_pieces, pack, unpack
-from .stored import Stored, read_bytes, refusal
+from .stored import CPU, Stored, read_bytes, refusal
 
 _Planes = dict[str, Tensor]
 
@@ -160,7 +160,9 @@ class GgufTensor:
                 raise refusal(self.name, "its scales hold NaN or infinity")
             return LowBitMatrix(kind.bits, **planes)
 
-        return Stored(self.shape, kind.dtype, read, kind.bits)
+        block = kind.planes(torch.zeros(1, kind.block_bytes, dtype=torch.uint8, device=CPU)) if kind.planes else {}
+        in_memory = self.bytes // kind.block_bytes * sum(plane.nbytes for plane in block.values())
+        return Stored(self.shape, kind.dtype, read, kind.bits, low_bit_bytes=in_memory)
 
 
 def describe(name: str, path: Path, start: int, shape: tuple[int, ...], number: int) -> GgufTensor:

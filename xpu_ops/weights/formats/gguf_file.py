@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from . import gguf_blocks
-from .stored import check_extent, refusal
+from .stored import check_extent, check_has_content, refusal
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -64,6 +64,7 @@ class _Cursor:
 
 
 def read_header(path: Path) -> Header:
+    check_has_content(path)
     with path.open("rb") as file:
         if (magic := file.read(4)) != b"GGUF":
             raise refusal(path, f"it is no GGUF file: it begins with {magic!r}")

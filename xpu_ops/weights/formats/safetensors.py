@@ -1,4 +1,4 @@
-"""The tensors of safetensors files, and of PyTorch's pickles."""
+"""The tensors of a safetensors file."""
 
 import functools
 import json
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .stored import Checkpoint, Stored, check_extent, read_bytes, refusal
+from .stored import Checkpoint, Stored, check_extent, check_has_content, read_bytes, refusal
 
 _MAX_HEADER = 100_000_000  # bytes: the format's own limit
 _DTYPES = {
@@ -29,12 +29,10 @@ _DTYPES = {
 
 def safetensors_in(path: Path) -> Checkpoint:
     """Reads the header itself: the library's errors do not say which tensor is at fault."""
-    size = path.stat().st_size
+    if size := path.stat().st_size:
+        check_has_content(path)
     with path.open("rb") as file:
-        lead = file.read(8)
-        length = int.from_bytes(lead, "little")
-        if lead == b"version ":
-            raise refusal(path, "it is a Git LFS pointer, and not the file itself: run `git lfs pull`")
+        length = int.from_bytes(file.read(8), "little")
         if length > min(size - 8, _MAX_HEADER):
             raise refusal(path, f"it is truncated, or no safetensors file: a header of {length} bytes in {size}")
         try:
@@ -80,14 +78,3 @@ def safetensors_in(path: Path) -> Checkpoint:
     if 8 + length + reached != size:
         raise refusal(path, f"its tensors end at byte {8 + length + reached}, and it has {size}")
     return checkpoint
-
-
-def pickled_tensors_in(path: Path, weights_only: bool) -> Checkpoint:
-    with path.open("rb") as file:
-        is_zip = file.read(2) == b"PK"
-    tensors = torch.load(path, map_location="cpu", weights_only=weights_only, mmap=is_zip)
-    return {name: in_memory(tensor) for name, tensor in tensors.items() if isinstance(tensor, Tensor)}
-
-
-def in_memory(tensor: Tensor) -> Stored:
-    return Stored(tuple(tensor.shape), tensor.dtype, lambda device: tensor.to(device, copy=True), mapped=lambda: tensor)

@@ -27,6 +27,8 @@ class Stored:
     bits: int = 0
     mapped: Callable[[], Tensor] | None = None
     """Returns it on the CPU, in memory that the system can take back."""
+    low_bit_bytes: int = 0
+    """What it takes in memory, where the file's header says so."""
 
     @property
     def size(self) -> int:
@@ -57,6 +59,16 @@ class MissingFile(LoadError, FileNotFoundError):
 
 def refusal(subject: object, cause: str) -> BadCheckpoint:
     return BadCheckpoint(f"{subject}: {cause}")
+
+
+def check_has_content(path: Path) -> None:
+    """What a download or a clone leaves behind where it failed."""
+    with path.open("rb") as file:
+        lead = file.read(8)
+    if lead == b"version ":
+        raise refusal(path, "it is a Git LFS pointer, and not the file itself: run `git lfs pull`")
+    if not lead:
+        raise refusal(path, "it is empty")
 
 
 def check_extent(path: Path, name: str, end: int, file_size: int) -> None:

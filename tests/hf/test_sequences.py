@@ -1,0 +1,196 @@
+"""Any sequence of calls leaves a model computing what its stock twin does, with a report that is true.
+
+The twin never meets xpu_ops. Where the model is quantised, the twin gets the rounded values.
+"""
+
+import copy
+import io
+import tempfile
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+from torch import nn
+
+import xpu_ops
+from tests.decode.compare import assert_close, assert_same_output, model_calls, padded, replays, run
+from tests.hf.tiny import tiny_model, tokens
+from tests.support import count_launches
+from tests.weights.support import low_bit_layers
+from xpu_ops.hf.swap import form_of
+
+peft = pytest.importorskip("peft")
+
+MODELS = {
+    "llama": {"tie_word_embeddings": True},
+    "gemma3_text": {"sliding_window": 4},
+    "qwen3_moe": {},
+}
+CALLS = [{}, {"do_sample": True, "top_k": 20, "repetition_penalty": 1.3}]
+
+
+def inner(model):
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+class Twins(RuleBasedStateMachine):
+    device: torch.device
+
+    def __init__(self):
+        super().__init__()
+        self.folder = tempfile.TemporaryDirectory()
+
+    def teardown(self):
+        self.folder.cleanup()
+
+    @initialize(family=st.sampled_from(list(MODELS)))
+    def start(self, family):
+        self.twin = tiny_model(family, **MODELS[family]).to(self.device)
+        self.twin.generation_config.eos_token_id = None
+        self.model, self.is_patched = copy.deepcopy(self.twin), False
+
+    @property
+    def both(self):
+        return self.model, self.twin
+
+    @property
+    def has_adapter(self):
+        return isinstance(self.twin, peft.PeftModel)
+
+    @rule()
+    def patch(self):
+        xpu_ops.patch(self.model)
+        self.is_patched = True
+
+    @rule()
+    def unpatch(self):
+        xpu_ops.unpatch(self.model)
+        self.is_patched = False
+
+    @rule(bits=st.sampled_from([4, 8]), skip=st.sampled_from([(), "mlp", "lm_head"]))
+    def quantize(self, bits, skip):
+        before = low_bit_layers(self.model)
+        try:
+            xpu_ops.quantize(self.model, bits, skip=skip)
+        except ValueError as error:
+            assert before and "bits already" in str(error)
+        else:
+            self.is_patched = True
+        self.take_rounding(low_bit_layers(self.model).keys() - before.keys())
+
+    def take_rounding(self, names):
+        for name in names:
+            rounded, original = (each.get_submodule(name).weight for each in self.both)
+            assert (rounded - original).norm() < 0.15 * original.norm()
+            original.data.copy_(rounded)
+
+    @rule()
+    def dequantize(self):
+        assert not low_bit_layers(xpu_ops.dequantize(self.model))
+
+    @rule(options=st.sampled_from(CALLS), batch_size=st.sampled_from([1, 3]))
+    def generate(self, options, batch_size):
+        inputs, options = padded(self.device, batch_size), options | {"max_new_tokens": 4}
+        with replays() as taken, model_calls(self.model) as forwards:
+            got = run(self.model, inputs, **options)
+        assert_same_output(got, run(self.twin, inputs, **options))
+        is_planned = len(taken) >= 3 and len(forwards) == 1
+        assert self.is_patched or not taken
+        if self.is_patched:
+            report = xpu_ops.patch(self.model)
+            assert bool(report.decode) == is_planned, report
+            assert is_planned or self.has_adapter or self.twin.config.model_type == "qwen3_moe", report
+
+    @rule(through=st.sampled_from(["cpu", torch.float64]))
+    def to(self, through):
+        for each in self.both:
+            each.to(through).to(self.device, torch.float32)
+
+    @rule()
+    def deepcopy(self):
+        self.model = copy.deepcopy(self.model)
+
+    @rule()
+    def pickle(self):
+        torch.save(self.model, file := io.BytesIO())
+        self.model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+    @precondition(lambda self: not self.has_adapter)
+    @rule(size=st.sampled_from(["1GB", "60KB"]), bits=st.sampled_from([None, 4]))
+    def save_and_load(self, size, bits):
+        """Always to the one folder, over whatever was there."""
+        bits = None if low_bit_layers(self.model) else bits
+        if not (self.is_patched or low_bit_layers(self.model)):
+            self.folder.cleanup()  # stock's own save would leave a stale single file beside its shards
+        self.model.save_pretrained(self.folder.name, max_shard_size=size)
+        self.model, self.is_patched = xpu_ops.load(self.folder.name, bits=bits, device=self.device), True
+        self.take_rounding(low_bit_layers(self.model) if bits else ())
+
+    @rule(number=st.integers(0, 99), factor=st.sampled_from([0.5, -1.0]))
+    def edit_a_weight(self, number, factor):
+        tensors = dict(self.model.named_parameters())
+        tensors |= {name: x for name, x in self.model.named_buffers() if name.endswith("embed_scale")}
+        name = sorted(tensors)[number % len(tensors)]
+        for each in self.both:
+            module, _, key = name.rpartition(".")
+            getattr(each.get_submodule(module), key).data.mul_(factor)
+        if name.endswith("embed_scale"):  # which a checkpoint does not hold
+            self.generate({}, 1)
+            for each in self.both:
+                each.get_buffer(name).data.div_(factor)
+
+    @precondition(lambda self: not self.has_adapter)
+    @rule()
+    def add_an_adapter(self):
+        def adapted(model):
+            torch.manual_seed(0)
+            options = {"r": 4, "target_modules": ["q_proj", "o_proj"], "init_lora_weights": False}
+            return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options)).eval()
+
+        self.model, self.twin = map(adapted, self.both)
+
+    @precondition(lambda self: self.has_adapter)
+    @rule(is_on=st.booleans())
+    def switch_the_adapter(self, is_on):
+        for each in self.both:
+            each.base_model.enable_adapter_layers() if is_on else each.base_model.disable_adapter_layers()
+
+    @precondition(lambda self: self.has_adapter)
+    @rule()
+    def merge_the_adapter(self):
+        if any(name.endswith("base_layer") for name in low_bit_layers(self.model)):
+            with pytest.raises(RuntimeError, match=r"xpu_ops\.dequantize"):
+                self.model.merge_adapter()
+            self.dequantize()
+        self.model, self.twin = (each.merge_and_unload() for each in self.both)
+
+    @invariant()
+    def the_logits_agree_and_the_kernels_run_as_reported(self):
+        ids = tokens(device=self.device)
+        with torch.no_grad(), count_launches() as launches:
+            assert_close(self.model(input_ids=ids).logits, self.twin(input_ids=ids).logits)
+        forms = [form_of(module) for module in self.model.modules()]
+        assert any(forms) == self.is_patched == bool(launches["rope"])
+        if self.is_patched:
+            report = xpu_ops.patch(self.model)
+            assert forms == [form_of(module) for module in self.model.modules()], "patch had work left to do"
+            for op in "rope", "rms_norm":
+                assert launches[op] == sum(entry.op == op for entry in report.patched), report
+            low_bit = {entry.name for entry in report.patched if entry.op == "weights"}
+            assert low_bit == low_bit_layers(self.model).keys() and "not found" not in str(report)
+            is_table_plain = type(inner(self.model).get_input_embeddings().weight) is nn.Parameter
+            assert launches["embedding"] == is_table_plain
+
+
+def test_any_sequence_of_calls(device, monkeypatch):
+    monkeypatch.setattr(Twins, "device", device, raising=False)
+    run_state_machine_as_test(Twins, settings=settings(max_examples=50, stateful_step_count=16))

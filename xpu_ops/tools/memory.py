@@ -1,0 +1,97 @@
+"""What a model needs and what a device has. Linux and Intel's driver promise more than they have, and Battlemage is
+reported to lose the device when its memory runs out, so a failed allocation cannot be waited for."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..hf.checkpoint.matrices import MatrixParameter, find_matrices
+from ..runtime import gpu_driver
+
+_MARGIN = 256 << 20  # bytes that the driver needs for itself
+
+BitsOf = Callable[[MatrixParameter], float | None]  # a weight's bits with its share of the scales; None for floats
+
+
+def weight_bytes(empty_model: Any, dtype: torch.dtype, bits_of: BitsOf) -> int:
+    vectors = sum(parameter.numel() for parameter in empty_model.parameters() if parameter.dim() < 2)
+    bits = sum(m.parameter.numel() * (bits_of(m) or 8 * dtype.itemsize) for m in find_matrices(empty_model))
+    return int(bits / 8) + vectors * dtype.itemsize
+
+
+def stored_bits(settings: Mapping[str, Any]) -> BitsOf:
+    """For the `quantization_config` of a format that `load` reads."""
+
+    def of_scheme(bits: int, group_size: int | None, is_symmetric: bool) -> float:
+        return bits + ((16 if is_symmetric else 32) / group_size if group_size and group_size > 0 else 0)
+
+    def bits_of(matrix: MatrixParameter) -> float | None:
+        name, is_plain_linear = next(iter(matrix.owners)), not (matrix.is_table or matrix.exemption)
+        if "config_groups" not in settings:
+            is_quantized = is_plain_linear or (settings.get("lm_head") and name.endswith("lm_head"))
+            is_symmetric = settings.get("sym", settings.get("quant_method") != "awq")
+            return (
+                of_scheme(settings.get("bits", 4), settings.get("group_size"), is_symmetric) if is_quantized else None
+            )
+        for group in settings["config_groups"].values():
+            targets, scheme = group.get("targets") or (), group.get("weights") or {}
+            is_general = any(target == "Linear" or target.startswith("re:") for target in targets)
+            if name in targets or (is_general and is_plain_linear and name not in (settings.get("ignore") or ())):
+                return of_scheme(scheme.get("num_bits", 8), scheme.get("group_size"), scheme.get("symmetric", True))
+        return None
+
+    return bits_of
+
+
+def cache_bytes(config: Any, dtype: torch.dtype, tokens: int) -> int:
+    """Of the KV cache, for one sequence. A layer with a recurrent state counts as nothing."""
+    settings = config.get_text_config().to_dict()
+    heads, layers = settings.get("num_attention_heads"), settings.get("num_hidden_layers")
+    if not (isinstance(heads, int) and isinstance(layers, int)):
+        return 0
+    width = (settings.get("num_key_value_heads") or heads) * (
+        settings.get("head_dim") or settings.get("hidden_size", 0) // heads
+    )
+    if latent := settings.get("kv_lora_rank"):
+        width = latent // 2
+    lengths = {"full_attention": tokens, "sliding_attention": min(tokens, settings.get("sliding_window") or tokens)}
+    kept = sum(lengths.get(kind, 0) for kind in settings.get("layer_types") or ["full_attention"] * layers)
+    return 2 * width * kept * dtype.itemsize if isinstance(width, int) else 0
+
+
+def room(device: torch.device) -> int:
+    """What a GPU has left, or all of the host's memory, which can also swap."""
+    free = free_bytes(device)
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if free is None else free
+
+
+def free_bytes(device: torch.device) -> int | None:
+    """What a GPU has left, or None on `cpu`."""
+    if device.type == "cpu":
+        return None
+    module = torch.get_device_module(device)
+    module.empty_cache()
+    properties = module.get_device_properties(device)
+    try:
+        free = module.mem_get_info(device)[0]
+    except RuntimeError:  # not every Intel GPU's driver tells
+        free = properties.total_memory - module.memory_reserved(device)
+    if device.type == "xpu" and getattr(properties, "is_integrated_gpu", not gpu_driver.has_card()):
+        free = min(free, _host_available())
+    return int(free)
+
+
+def limit_to_free(device: torch.device) -> None:
+    """Makes torch raise before an Intel GPU's memory runs out, where this torch can."""
+    if device.type == "xpu" and hasattr(torch.xpu, "set_per_process_memory_fraction"):
+        usable = room(device) + torch.xpu.memory_reserved(device) - _MARGIN
+        fraction = usable / torch.xpu.get_device_properties(device).total_memory
+        torch.xpu.set_per_process_memory_fraction(min(max(fraction, 0.0), 1.0), device)
+
+
+def _host_available() -> int:
+    return 1024 * int(re.findall(r"^MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text(), re.MULTILINE)[0])
