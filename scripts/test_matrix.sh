@@ -3,7 +3,7 @@
 #
 #   2025.1 2025.3 2026.0 newest   that SYCL runtime, beside .venv's torch and transformers
 #   oldest                        torch 2.8, runtime 2025.1, transformers 4.57 and IPEX 2.8
-#   latest                        the newest torch, runtime and transformers
+#   latest                        the newest torch, runtime and transformers. It fails if pip is held to older ones.
 #   families                      the dry run as Lunar Lake, Panther Lake, Meteor Lake and Max
 #   installs                      `pip install .` and `pip install git+file://...`
 #
@@ -31,6 +31,20 @@ environment() {
   rm -f "$site/shared.pth"
   [ $# -eq 0 ] || "$folder/bin/pip" install --quiet --upgrade "$@"
   [ "$kind" = own ] || echo "$root"/.venv/lib/python*/site-packages >"$site/shared.pth"
+}
+
+# require_newest NAME PACKAGES...: a constraint, or an old Python, holds pip back without a word.
+require_newest() {
+  local python=$work/$1/bin/python package newest installed
+  shift
+  for package; do
+    newest=$("$python" -m pip index versions --ignore-requires-python "$package" 2>/dev/null | sed -n '1s/.*(\([^+)]*\).*/\1/p')
+    installed=$("$python" -c 'import importlib.metadata as m, sys; print(m.version(sys.argv[1]).split("+")[0])' "$package")
+    if [ "$installed" != "$newest" ]; then
+      echo "expected the newest $package, ${newest:-which the index did not name}, but pip installed $installed" >&2
+      exit 1
+    fi
+  done
 }
 
 install() { "$work/$1/bin/pip" install --quiet --force-reinstall --no-deps "$2"; }
@@ -71,6 +85,7 @@ for row; do
       ;;
     latest)
       environment "$row" own torch transformers dpcpp-cpp-rt dpctl fastapi openai uvicorn "${tools[@]}"
+      require_newest "$row" torch transformers
       suite "$row" "${lighter[@]}"
       ;;
     families)

@@ -23,6 +23,7 @@ def name_of(value):
     return str(value).removeprefix("torch.")
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 removed TorchScript")
 each_float = pytest.mark.parametrize("dtype", FLOATS, ids=name_of)
 
 

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import xpu_ops
 from tests.decode.compare import assert_same_output, padded, pair, replays, run
-from tests.support import ROOT
+from tests.support import ROOT, needs_torchscript
 from xpu_ops.runtime import private
 
 X = torch.ones(2)
@@ -65,7 +65,7 @@ def test_no_other_file_reaches_into_torch():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", QUESTIONS)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[needs_torchscript] * ("jit" in x)) for x in QUESTIONS])
 def test_questions_about_the_caller(name):
     way, public = private.WAYS[name]
     assert QUESTIONS[name](way) and QUESTIONS[name](public)

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 import xpu_ops
 from tests.cases import CASES, each_entry, make
-from tests.support import run_python, same_bits
+from tests.support import needs_torchscript, run_python, same_bits
 from xpu_ops.tools.formulas import as_list, with_gradients
 
 NAMED = r"^\w+: "
@@ -149,6 +149,7 @@ def test_batched_gradients_name_the_limit(case, device):
         torch.autograd.functional.jacobian(total, inputs[-1], vectorize=True)
 
 
+@needs_torchscript
 @each_entry
 def test_jit_trace_works_or_names_the_limit(case, device):
     (inputs, _), (others, _) = small(case, device), small(case, device)

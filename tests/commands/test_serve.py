@@ -56,7 +56,8 @@ def server(checkpoint, device, tmp_path_factory):
             with openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=300, http_client=direct) as client:
                 yield SimpleNamespace(client=client, name=str(checkpoint), folder=folder)
             process.send_signal(signal.SIGTERM)
-            assert "Application shutdown complete" in log.result(300) and "leaked" not in log.result()
+            # Triton's binding reports leaks of its own at exit. Ours would be multiprocessing's semaphores.
+            assert "Application shutdown complete" in log.result(300) and "resource_tracker" not in log.result()
         finally:
             process.kill()
 

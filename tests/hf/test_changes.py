@@ -15,7 +15,7 @@ import xpu_ops
 from tests.hf.compare import ALL_KERNELS, kernels_run, mismatches, observe, patched_copy
 from tests.hf.modules import NORMS, WIDTH, SomeMLP, SomeNorm, assert_skipped, plain, with_optional_shift
 from tests.hf.tiny import tiny_model
-from tests.support import count_launches
+from tests.support import count_launches, needs_torchscript
 
 
 def doubling_hook(mlp):
@@ -205,7 +205,7 @@ TRANSFORMS = {
     "hessian": (lambda model, x: {"hessian": torch.func.hessian(lambda s: model(s * x).square().mean())(x.sum())}, 4),
     "vmap": (lambda model, x: {"logits": torch.vmap(model)(torch.stack([x, 2 * x]))}, 0),
     "second derivative": (second_derivative, 2),
-    "jit.trace": (jit_trace, 2),
+    "jit.trace": pytest.param(jit_trace, 2, marks=needs_torchscript),
 }
 
 

@@ -21,7 +21,7 @@ from tests.hf.modules import (
     with_optional_shift,
     with_scale,
 )
-from tests.support import count_launches
+from tests.support import count_launches, needs_torchscript
 
 
 def turn(x, cos, sin):
@@ -99,6 +99,7 @@ def apply_rotary(q, k, cos, sin):
     return q * cos, k * sin
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_rotation_is_reported(monkeypatch):
     class Scripted(nn.Module):
@@ -351,8 +352,13 @@ def test_a_parametrization_added_later_is_used_and_survives_unpatch(device):
         xpu_ops.unpatch(model)
 
 
+def test_lazy_modules_are_passed_over():
+    model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d(), nn.Embedding(2, 2))
+    assert [entry.name for entry in xpu_ops.patch(model).patched] == ["2"]
+
+
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_lazy_and_scripted_modules_are_passed_over():
+def test_scripted_modules_are_passed_over():
     scripted = torch.jit.script(nn.Sequential(nn.Linear(2, 2), nn.SiLU(), nn.RMSNorm(2, 1e-6)))
-    model = nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d(), scripted, nn.Embedding(2, 2))
-    assert [entry.name for entry in xpu_ops.patch(model).patched] == ["3"]
+    assert [entry.name for entry in xpu_ops.patch(nn.Sequential(scripted, nn.Embedding(2, 2))).patched] == ["1"]

@@ -1,9 +1,10 @@
 """Checkpoints that other tools write, against the weights that their own libraries decode; and the reverse.
 
-They need `pip install auto-round compressed-tensors`, and skip without them.
+The extra `test` brings the libraries. An export takes ten seconds, so some variants are `slow`.
 """
 
 import copy
+import functools
 import shutil
 
 import pytest
@@ -16,7 +17,7 @@ from tests.support import run_python
 from tests.weights.support import assert_generates, assert_holds_gguf, low_bit_layers
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.slow
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 8, "head_dim": 32}
 EXPORT = """
@@ -76,11 +77,11 @@ def assert_holds_awq(model, folder):
     ("kind", "scheme", "is_symmetric"),
     [
         ("auto_gptq", "W4A16", True),
-        ("auto_gptq", "W8A16", True),
+        slow("auto_gptq", "W8A16", True),
         ("auto_awq", "W4A16", False),
-        ("auto_round", "W4A16", True),
+        slow("auto_round", "W4A16", True),
         ("auto_round", "W4A16", False),
-        ("llm_compressor", "W4A16", True),
+        slow("llm_compressor", "W4A16", True),
     ],
 )
 def test_what_auto_round_writes(device, plain, tmp_path, kind, scheme, is_symmetric):
@@ -100,7 +101,7 @@ def test_what_auto_round_writes(device, plain, tmp_path, kind, scheme, is_symmet
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("kind", ["Q4_0", "Q4_K_M", "Q5_K_M"])
+@pytest.mark.parametrize("kind", [slow("Q4_0"), "Q4_K_M", slow("Q5_K_M")])
 def test_gguf_that_auto_round_writes(device, plain, tmp_path, kind):
     run_python(EXPORT, plain, tmp_path, f"GGUF:{kind}", True, f"gguf:{kind.lower()}")
     (file,) = tmp_path.rglob("*.gguf")
