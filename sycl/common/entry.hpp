@@ -33,7 +33,7 @@ class Queue {
 
 using Value = std::variant<Tensor, int64_t, double, std::string_view>;
 
-constexpr int kMaxValues = 48;  // in a call's arguments, once its records and lists are flattened
+constexpr int kMaxValues = 96;  // in a call's arguments, once its records and lists are flattened
 
 // Makes a struct a record: an argument whose fields the binding reads by name, from any Python object that has them.
 // None leaves the fields at their defaults.

@@ -32,7 +32,9 @@ struct Scratch {
 // One call's arguments. It keeps the copies that it makes.
 class Arguments {
  public:
-  Value values[kMaxValues];
+  union {
+    Value values[kMaxValues];  // constructed as they are filled
+  };
   int64_t elements = 0;  // of the largest tensor
 
   Arguments(const Entry& entry, PyObject* const* objects, Py_ssize_t count, bool may_copy) {
@@ -58,7 +60,7 @@ class Arguments {
  private:
   void flatten(const Parameter& parameter, PyObject* object, bool may_copy) {
     if (filled_ == kMaxValues) throw std::logic_error("the entry point has too many arguments");
-    Value& value = values[filled_++];
+    Value& value = *new (&values[filled_++]) Value;
     if (parameter.kind == Parameter::kRecord) {
       value = int64_t(object != Py_None);
       if (object == Py_None) return;
