@@ -132,6 +132,7 @@ CUSTOM = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config", "AutoM
         ({"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}, [], "not a causal"),
         ({"model_type": "llama", **HUGE}, [], "GB; try --bits 4"),
         ({"model_type": "llama", **HUGE}, ["--bits", 4], "GB; try a smaller model"),
+        (CUSTOM | {"model_type": "llama", "hidden_act": "swiglu"}, [], "knows no hidden_act 'swiglu'"),
         (CUSTOM, [], "read it, then pass --trust-remote-code"),
     ],
 )

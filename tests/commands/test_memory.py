@@ -119,3 +119,12 @@ def test_a_command_caps_torchs_allocator_before_it_loads(card, tmp_path):
 
 def test_the_hosts_memory_is_read():
     assert 0 < memory._host_available() <= memory.room(torch.device("cpu"))
+
+
+def test_settings_that_give_no_estimate_are_left_to_load(tmp_path, device):
+    packed(writers.gptq, GPTQ | {"group_size": "32"})(tmp_path)
+    assert choice(tmp_path, device).config().model_type == "llama"
+
+
+def test_the_cache_of_a_model_with_other_names_for_its_sizes():
+    assert memory.cache_bytes(tiny_model("gpt2").config, torch.float16, 10) == 2 * 2 * 64 * 10 * 2

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from unittest import mock
 
 import pytest
@@ -145,9 +146,10 @@ def test_a_warper_whose_code_is_replaced(models, device):
 
 
 def test_the_cache_is_contiguous_after_an_early_stop(models, device):
-    stop = run(models[0], {"input_ids": tokens(1, 5, device)}).sequences[0, 8].item()
+    stop = run(models[0], inputs := {"input_ids": tokens(1, 9, device)}).sequences[0, 13].item()
     for options in {"eos_token_id": stop}, {}:
-        got, _ = assert_as_stock(models, {"input_ids": tokens(1, 5, device)}, lambda _, own=options: own, least_steps=1)
+        got, _ = assert_as_stock(models, inputs, lambda _, own=options: own, least_steps=1)
+        assert got.sequences.shape[1] > 10
         layer = cache_of(got).layers[0]
         assert torch.equal(layer.keys.view(-1), layer.keys.flatten())
         saved = safetensors.torch.load(safetensors.torch.save({"keys": layer.keys, "values": layer.values}))
@@ -167,12 +169,72 @@ def test_a_pad_token_outside_the_vocabulary_matters_only_where_it_is_read(pad, m
     xpu_ops.check_errors()
 
 
-def test_a_criterions_verdict_is_read_before_the_next_step_is_queued(models, device):
-    """Reading it later would make the host wait for that step, and stream while the device idles."""
+def test_a_criterions_verdict_is_on_its_way_before_the_next_step_is_queued(models, device):
+    """Fetching it later would make the host wait for that step, and stream while the device idles."""
     order = []
+
+    class Verdict(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function.__name__ in ("copy_", "tolist", "cpu", "item", "__bool__"):
+                order.append(len(taken))
+            return super().__torch_function__(function, types, args, kwargs)
+
     with replays() as taken:
-        run(models[1], padded(device), **as_option("criterion", lambda: order.append(len(taken))))
+        run(models[1], padded(device), stopping_criteria=[lambda ids, _, **__: never(ids).as_subclass(Verdict)])
     assert order == list(range(STEPS))
+
+
+def test_a_processor_that_returns_one_row_for_all(models, device):
+    options = {"logits_processor": [lambda ids, scores: scores[:1]], "eos_token_id": VOCABULARY - 1}
+    assert_as_stock(models, padded(device), lambda _: options, least_steps=1)
+
+
+def test_a_change_to_the_end_tokens_takes_effect(models, device):
+    free = run(models[0], inputs := padded(device, 1)).sequences
+
+    def options(_):
+        criterion = transformers.EosTokenCriteria(0)
+        ban = transformers.MinLengthLogitsProcessor(12, 0, device=device)
+
+        def change():
+            criterion.eos_token_id = free[0, 13:].clone()
+            ban.eos_token_id.fill_(free[0, 10])
+
+        return {
+            "logits_processor": [*as_option("processor", change)["logits_processor"], ban],
+            "stopping_criteria": [criterion],
+        }
+
+    assert_as_stock(models, inputs, options, least_steps=0)
+
+
+@pytest.mark.parametrize("role", ["processor", "criterion"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.model.norm.register_forward_hook(lambda _, __, y: -y),
+        lambda model: setattr(model.lm_head.weight, "data", model.lm_head.weight.flip(0)),
+        lambda model: setattr(model.model.norm, "variance_epsilon", 9.0),
+    ],
+    ids=["hook", "weight", "setting"],
+)
+def test_a_change_to_the_model_takes_effect(change, role, device):
+    def options(model):
+        calls = itertools.count()
+        return as_option(role, lambda: next(calls) == 4 and change(model))
+
+    assert_as_stock(pair("llama", device), padded(device), options, least_steps=4)
+
+
+def test_a_cache_whose_update_is_replaced(models, device):
+    def options(model):
+        (cache,) = (given := own_cache(model)).values()
+        update = cache.update
+        cache.update = lambda keys, values, *args, **kwargs: update(keys, -values, *args, **kwargs)
+        return given
+
+    assert_as_stock(models, padded(device), options, least_steps=0)
 
 
 def clamped(stock_method):

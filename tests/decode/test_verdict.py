@@ -15,7 +15,12 @@ from tests.hf.tiny import tiny_model
 from tests.support import count_launches, name_of, run_python
 
 
-def scaled_by_length(model, factor):
+@pytest.fixture(autouse=True)
+def _open_device(device):
+    assert xpu_ops.is_available(device)
+
+
+def scaled_by_length(factor):
     """The trace sees a long past, and so another scale than a short text gets."""
     layer = type(tiny_model("llama").model.layers[0])
     forward = layer.forward
@@ -33,7 +38,7 @@ def scaled_by_length(model, factor):
 def test_a_model_that_the_trial_step_refuses(dtype, factor, device):
     """Each factor moves the logits by a few times what rounding does."""
     model = tiny_model("llama").to(device, dtype)
-    with scaled_by_length(model, factor):
+    with scaled_by_length(factor):
         report = xpu_ops.patch(model)
         assert not report.decode and "decode     not on the plan: a trial step's logits differ" in str(report)
         with replays() as taken:
@@ -57,6 +62,8 @@ def test_gemma_3s_wrapper_with_its_image_token_in_the_vocabulary(device):
 
 @pytest.mark.parametrize("family", ["lfm2", "mllama"])
 def test_models_with_other_kinds_of_layer(family, device):
+    if family == "mllama" and transformers.__version__.startswith("4."):
+        pytest.skip("its tiny model does not build with transformers 4")
     model = tiny_model(family).to(device)
     assert any(name.endswith(("conv", "cross_attn")) for name, _ in model.named_modules())
     verdict = bool(xpu_ops.patch(model).decode)
@@ -76,15 +83,43 @@ def test_the_trial_waits_until_the_verdict_is_read(device):
     assert xpu_ops.patch(model.to("meta")).decode.detail.endswith("not yet tried on its weights")
 
 
-PRINT = """
+def test_logits_that_were_not_finite_do_not_keep_a_mended_model_off_the_plan(device):
+    stock, model = pair("llama", device)
+    model.lm_head.weight.data.fill_(torch.nan)
+    assert xpu_ops.patch(model).decode.detail == "its own logits are not finite"
+    model.load_state_dict(stock.state_dict())
+    assert_planned(stock, model, padded(device, 1))
+
+
+@pytest.mark.parametrize(
+    "setting", [{"use_cache": False}, {"cache_implementation": "static"}, {"num_beams": 2}], ids=str
+)
+def test_the_models_own_settings_count(setting, device):
+    model = tiny_model("llama").to(device)
+    vars(model.generation_config).update(setting)
+    assert xpu_ops.patch(model).decode.detail.startswith("its generation_config")
+
+
+def test_a_verdict_that_is_first_read_after_unpatch(device):
+    report = xpu_ops.patch(model := tiny_model("llama").to(device))
+    xpu_ops.unpatch(model)
+    assert report.decode.detail == "it is no longer patched"
+
+
+UNOPENED = """
 import xpu_ops
-from tests.hf.tiny import tiny_model
+from tests.decode.test_verdict import scaled_by_length, tiny_model
 from xpu_ops.runtime import devices
 
 model = tiny_model("llama")
-print(xpu_ops.patch(model), len(devices._opened))
+print(xpu_ops.patch(model).decode)
+with scaled_by_length(1.001):
+    print(xpu_ops.patch(model).decode, len(devices._opened))
 """
 
 
-def test_printing_a_report_does_not_start_the_cpu_device():
-    assert run_python(PRINT).strip().endswith("launches a token, not yet tried on its weights 0")
+def test_a_verdict_does_not_start_the_cpu_device():
+    assert run_python(UNOPENED).splitlines() == [
+        "on the plan: at most 14 launches a token, not yet tried on its weights",
+        "not on the plan: its step depends on the length of the text 0",
+    ]

@@ -141,3 +141,10 @@ def test_a_gguf_file_that_never_arrived(content, cause, tmp_path):
     (tmp_path / "model.gguf").write_text(content)
     with pytest.raises(ValueError, match=rf"load: .*model\.gguf: {cause}"):
         xpu_ops.load(tmp_path / "model.gguf")
+
+
+def test_older_settings_that_transformers_would_not_write_anew_still_save(folder, tmp_path, device):
+    edit_config(folder, temperature=0.7)
+    (folder / "generation_config.json").unlink()
+    xpu_ops.load(folder, bits=4, device=device).save_pretrained(tmp_path / "again")
+    assert xpu_ops.load(tmp_path / "again", device=device).generation_config.temperature == 0.7

@@ -250,6 +250,7 @@ def test_bad_arguments_change_nothing(arguments, error, message):
     ("family", "settings", "router"),
     [
         ("gemma4_text", {"enable_moe_block": True}, "router.proj"),
+        ("doge", {"is_moe": True}, "mlp.router_gate"),
         ("hunyuan_v1_moe", {}, "mlp.gate.wg"),
         ("jetmoe", {}, "mlp.router.layer"),
         ("longcat_flash", {}, "mlp.router.classifier"),

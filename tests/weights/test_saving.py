@@ -26,12 +26,12 @@ sys.addaudithook(lambda event, arguments: observers and event in CHANGES_TO_FILE
 
 
 @contextmanager
-def before_each_change(folder, action):
+def before_each_change(folder, action, spared=None):
     """Calls `action` before each step that writes, renames or deletes something within the folder."""
 
     def observe(event, arguments):
         is_read = event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if not is_read and str(arguments[0]).startswith(str(folder)):
+        if not is_read and event != spared and str(arguments[0]).startswith(str(folder)):
             observers.clear()
             action()
             observers.append(observe)
@@ -80,6 +80,7 @@ each_kind_of_save = pytest.mark.parametrize(
 def test_a_failure_at_any_step_leaves_the_folder_as_it_was(device, tmp_path, before, after, bits, error):
     write_old(tmp_path, before)
     model, expected = new_model(device, bits), contents(tmp_path)
+    undone = 0
     for failing in itertools.count():
         steps = itertools.count()
 
@@ -88,17 +89,21 @@ def test_a_failure_at_any_step_leaves_the_folder_as_it_was(device, tmp_path, bef
                 raise error
 
         try:
-            with before_each_change(tmp_path, fail):
+            with before_each_change(tmp_path, fail, spared="os.link"):  # for which it would copy
                 model.save_pretrained(tmp_path, max_shard_size=after)
         except type(error):
             if contents(tmp_path) == expected:
+                undone += 1
                 continue
-            assert isinstance(
-                error, KeyboardInterrupt
-            )  # which came once the save was done, as it deleted the old files
-        if not isinstance(error, OSError) or contents(tmp_path) != expected:
+            assert isinstance(error, KeyboardInterrupt)  # which came once the save was done, among the deletions
             break
-    assert failing > 3
+        if next(steps) <= failing:
+            break
+        # The error did no harm, as when a folder that exists is made.
+        assert_same_state(xpu_ops.load(tmp_path, device=device), model)
+        shutil.rmtree(tmp_path)
+        write_old(tmp_path, before)
+    assert undone > 8
     assert_same_state(xpu_ops.load(tmp_path, device=device), model)
 
 
@@ -239,3 +244,53 @@ def test_a_state_dict_of_another_form_is_refused(tmp_path, make, cause):
     with pytest.raises(ValueError, match=cause):
         model.save_pretrained(tmp_path / "new", state_dict=other.state_dict())
     assert not contents(tmp_path)
+
+
+def test_whatever_a_subclass_writes_is_kept(device, tmp_path):
+    class Own(transformers.LlamaForCausalLM):
+        def save_pretrained(self, output_dir, *args, **kwargs):
+            super().save_pretrained(os.path.join(output_dir, "llm"), *args, **kwargs)
+            torch.save({}, os.path.join(output_dir, "head.pt"))
+
+    xpu_ops.patch(model := Own(tiny_model("llama").config))
+    model.save_pretrained(output_dir=tmp_path)
+    assert (tmp_path / "head.pt").exists()
+    assert_same_state(xpu_ops.load(tmp_path / "llm", device=device), model)
+
+
+def test_a_file_system_that_neither_locks_nor_flushes_and_a_files_mode(device, tmp_path):
+    write_old(tmp_path, SHARDED)
+    (tmp_path / "config.json").chmod(0o600)
+    model, refusal = new_model(device, 4), mock.Mock(side_effect=OSError(errno.ENOSYS, "Not implemented"))
+    with mock.patch("fcntl.flock", refusal), mock.patch("os.fsync", refusal):
+        model.save_pretrained(tmp_path)
+    assert_same_state(xpu_ops.load(tmp_path, device=device), model)
+    assert (tmp_path / "config.json").stat().st_mode & 0o777 == 0o600 and not list(tmp_path.glob(".*"))
+
+
+def test_a_variant_that_would_spoil_the_weights_beside_it_is_refused(device, tmp_path):
+    write_old(tmp_path, SINGLE)
+    expected = contents(tmp_path)
+    with pytest.raises(ValueError, match="save it to a folder of its own"):
+        xpu_ops.load(tmp_path, bits=4, device=device).save_pretrained(tmp_path, variant="q4")
+    assert contents(tmp_path) == expected
+
+
+def test_an_adapter_in_the_folder_is_kept_and_named(device, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="also holds an adapter"):
+        new_model(device, None).save_pretrained(tmp_path)
+    assert (tmp_path / "adapter_config.json").exists()
+
+
+def test_an_upload_that_fails_leaves_the_local_save(device, tmp_path):
+    stock_save = transformers.PreTrainedModel.save_pretrained
+
+    def offline(self, save_directory, push_to_hub=False, **options):
+        stock_save(self, save_directory, **options)
+        if push_to_hub:
+            raise ConnectionError
+
+    with mock.patch.object(transformers.PreTrainedModel, "save_pretrained", offline), pytest.raises(ConnectionError):
+        (model := new_model(device, 4)).save_pretrained(tmp_path, push_to_hub=True)
+    assert_same_state(xpu_ops.load(tmp_path, device=device), model)

@@ -32,24 +32,18 @@ class DecodeVerdict:
     """What a token takes, or the reason why it goes through the model's own forward."""
 
     @classmethod
-    def deferred(cls, find: Callable[[bool], "DecodeVerdict | None"], meanwhile: "DecodeVerdict") -> "DecodeVerdict":
-        """Reading a field calls `find(True)`. Printing calls `find(False)`, which may decline."""
+    def deferred(cls, find: Callable[[], "DecodeVerdict"]) -> "DecodeVerdict":
+        """It takes the fields of `find()` when one is first read."""
         verdict = object.__new__(cls)
-        vars(verdict)["_pending"] = find, meanwhile
+        vars(verdict)["_find"] = find
         return verdict
-
-    def _settled(self, is_asked: bool) -> "DecodeVerdict":
-        if pending := vars(self).get("_pending"):
-            find, meanwhile = pending
-            if (found := find(is_asked)) is None:
-                return meanwhile
-            vars(self).update(vars(found), _pending=None)
-        return self
 
     if not TYPE_CHECKING:  # which would then accept any attribute
 
         def __getattr__(self, name: str) -> object:
-            return object.__getattribute__(self._settled(True) if name in ("is_planned", "detail") else self, name)
+            if name in ("is_planned", "detail") and (find := vars(self).get("_find")):
+                vars(self).update(vars(find()), _find=None)
+            return object.__getattribute__(self, name)
 
     def __reduce__(self) -> tuple[type, tuple[bool, str]]:
         return DecodeVerdict, (self.is_planned, self.detail)
@@ -58,8 +52,7 @@ class DecodeVerdict:
         return self.is_planned
 
     def __str__(self) -> str:
-        verdict = self._settled(False)
-        return f"{'on' if verdict else 'not on'} the plan: {verdict.detail}"
+        return f"{'on' if self else 'not on'} the plan: {self.detail}"
 
 
 @dataclass(frozen=True, repr=False)

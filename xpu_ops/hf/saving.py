@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +54,20 @@ def _save(stock: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: 
     if layers:
         saved_config = copy.deepcopy(config)
         options["state_dict"], saved_config.quantization_config = _compressed(model, layers, options.get("state_dict"))
-    with staged(folder, options.get("variant")) as new:
-        try:
-            model.config = saved_config
-            return stock(model, str(new), **options)
-        finally:
-            model.config = config
+
+    def write(**changes: Any) -> Any:
+        # A caller's `save_function` may write later, or elsewhere.
+        with nullcontext(folder) if "save_function" in options else staged(folder, options.get("variant")) as new:
+            try:
+                model.config = saved_config
+                state = {"state_dict": dict(options["state_dict"])} if layers else {}  # which transformers empties
+                return stock(model, str(new), **options | state | changes)
+            finally:
+                model.config = config
+
+    if options.get("push_to_hub"):  # an upload that fails must not take the folder's new files with it
+        write(push_to_hub=False)
+    return write()
 
 
 def _is_one_of_several_processes() -> bool:
@@ -72,11 +81,13 @@ def _arguments(
     """The folder, and the other arguments by name."""
     signature = inspect.signature(stock)
     signature.bind(model, *args, **kwargs)
-    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in signature.parameters.values()):
+    kinds = {parameter.name: parameter.kind for parameter in signature.parameters.values()}
+    names = [name for name, kind in kinds.items() if kind is inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    if inspect.Parameter.VAR_POSITIONAL in kinds.values():
         from transformers import PreTrainedModel  # to which a subclass hands them on
 
-        signature = inspect.signature(PreTrainedModel.save_pretrained)
-    _, first, *others = signature.parameters
+        names += list(inspect.signature(PreTrainedModel.save_pretrained).parameters)[len(names) :]
+    _, first, *others = names
     options = dict(zip((first, *others), args, strict=False)) | kwargs
     if (folder := options.pop(first)) == "":
         raise FileNotFoundError("save_pretrained: expected a folder, got an empty name")

@@ -6,12 +6,14 @@ linked under their usual names, and a last rename drops that setting. An excepti
 process that is killed at any point leaves one whole model.
 """
 
+import errno
 import fcntl
 import json
 import os
 import re
 import shutil
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -56,7 +58,7 @@ def _undone_on_failure() -> Iterator[_Undo]:
 
 class _Commit:
     def __init__(self, folder: Path, work: Path, new: Path, variant: str | None) -> None:
-        self.folder, self.work, self.new = folder, work, new
+        self.folder, self.work, self.new, self.is_variant = folder, work, new, bool(variant)
         tag = re.escape(f".{variant}") if variant else ""
         self.weights = re.compile(
             rf"(model|pytorch_model)({tag}(\.safetensors)?({_SHARD})?\.(safetensors|bin)"
@@ -65,14 +67,14 @@ class _Commit:
         self.undo: _Undo = []
 
     def run(self) -> bool:
-        """Whether there was anything to commit: in a distributed run, only the main process writes a configuration."""
+        """Whether it has replaced a whole checkpoint. In a distributed run, only the main process writes one."""
         names = sorted(str(path.relative_to(self.new)) for path in self.new.rglob("*") if path.is_file())
         configs = [name for name in names if name in (_CONFIG, "adapter_config.json")]
-        if not configs:
-            return False
         for name in names:
             _flush(self.new / name)
-        weights = [name for name in names if self.weights.fullmatch(name)]
+        weights = [name for name in names if _CONFIG in names and self.weights.fullmatch(name)]
+        if weights:
+            self._check_neighbours()
         code = [name for name in names if name.endswith(".py")]  # which the new configuration may name
         with _undone_on_failure() as self.undo:
             for name in code:
@@ -84,7 +86,23 @@ class _Commit:
             for name in [name for name in names if name not in (*weights, *code, *configs)] + configs:
                 self._put(self.new / name, name)
             _flush(self.folder)
-        return True
+        return bool(weights)
+
+    def _check_neighbours(self) -> None:
+        """Variants share one config.json, and transformers puts an adapter on whatever model lies beside it."""
+        if self.is_variant and (self.folder / _CONFIG).is_file():
+            old, new = (json.loads((place / _CONFIG).read_bytes()) for place in (self.folder, self.new))
+            has_default = any((self.folder / f"model.safetensors{end}").exists() for end in ("", ".index.json"))
+            if has_default and old.get("quantization_config") != new.get("quantization_config"):
+                raise ValueError(
+                    f"save_pretrained: this variant is quantised otherwise than the weights in {self.folder}, "
+                    "and one config.json cannot describe both: save it to a folder of its own"
+                )
+        if (self.folder / "adapter_config.json").exists():
+            warnings.warn(
+                f"save_pretrained: {self.folder} also holds an adapter, which from_pretrained will apply to this model",
+                stacklevel=1,
+            )
 
     def _pointing_config(self, weights: list[str]) -> Path:
         """An index names its shards from the checkpoint's folder, so the staged ones need an index of their own."""
@@ -117,6 +135,9 @@ class _Commit:
         else:
             self.undo.append(partial(target.unlink, missing_ok=True))
         _duplicate(source, spare := self._spare_path())
+        if target.is_file() and not target.is_symlink():
+            with suppress(PermissionError):
+                shutil.copymode(target, spare)
         os.replace(spare, target)
 
     def _spare_path(self) -> Path:
@@ -166,21 +187,33 @@ def _opened(path: Path) -> Iterator[int]:
 def _flush(path: Path) -> None:
     """A full disk may show only now, and a rename must not reach the disk before the bytes that it names."""
     with _opened(path) as descriptor:
-        os.fsync(descriptor)
+        _where_supported(partial(os.fsync, descriptor))
 
 
 @contextmanager
-def _locked(folder: Path, flags: int = 0) -> Iterator[None]:
+def _locked(folder: Path, flags: int = 0) -> Iterator[bool]:
+    """Gives whether it holds the lock."""
     with _opened(folder) as descriptor:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | flags)
-        yield
+        yield _where_supported(partial(fcntl.flock, descriptor, fcntl.LOCK_EX | flags))
+
+
+def _where_supported(call: Callable[[], object]) -> bool:
+    """Some network file systems neither lock nor flush a folder."""
+    try:
+        call()
+    except OSError as error:
+        if error.errno not in (errno.EBADF, errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        return False
+    return True
 
 
 def _remove_abandoned(folder: Path) -> None:
     """The staging folders of saves that were killed. A save that still runs holds the lock on its own."""
     for work in folder.glob(f"{STAGING_PREFIX}*"):
-        with suppress(OSError), _locked(work, fcntl.LOCK_NB):
-            _remove_unless_in_use(work)
+        with suppress(OSError), _locked(work, fcntl.LOCK_NB) as is_abandoned:
+            if is_abandoned:
+                _remove_unless_in_use(work)
 
 
 def _remove_unless_in_use(work: Path) -> None:

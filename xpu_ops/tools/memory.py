@@ -49,18 +49,20 @@ def stored_bits(settings: Mapping[str, Any]) -> BitsOf:
 
 def cache_bytes(config: Any, dtype: torch.dtype, tokens: int) -> int:
     """Of the KV cache, for one sequence. A layer with a recurrent state counts as nothing."""
-    settings = config.get_text_config().to_dict()
-    heads, layers = settings.get("num_attention_heads"), settings.get("num_hidden_layers")
-    if not (isinstance(heads, int) and isinstance(layers, int)):
+    text = config.get_text_config()
+    stated = text.to_dict()
+
+    def setting(name: str) -> Any:
+        return stated.get(text.attribute_map.get(name, name)) or stated.get(name)
+
+    heads, layers = setting("num_attention_heads"), setting("num_hidden_layers")
+    if not (heads and layers):
         return 0
-    width = (settings.get("num_key_value_heads") or heads) * (
-        settings.get("head_dim") or settings.get("hidden_size", 0) // heads
-    )
-    if latent := settings.get("kv_lora_rank"):
-        width = latent // 2
-    lengths = {"full_attention": tokens, "sliding_attention": min(tokens, settings.get("sliding_window") or tokens)}
-    kept = sum(lengths.get(kind, 0) for kind in settings.get("layer_types") or ["full_attention"] * layers)
-    return 2 * width * kept * dtype.itemsize if isinstance(width, int) else 0
+    kv_heads = 1 if setting("multi_query") else setting("num_key_value_heads") or heads
+    width = 2 * kv_heads * (setting("head_dim") or setting("hidden_size") // heads)
+    kinds = [kind for kind in setting("layer_types") or [""] * layers if not re.search("linear|conv|mamba|mlp", kind)]
+    kept = sum(min(tokens, setting("sliding_window") or tokens) if "sliding" in kind else tokens for kind in kinds)
+    return int((setting("kv_lora_rank") or width) * kept * dtype.itemsize)
 
 
 def room(device: torch.device) -> int:

@@ -89,9 +89,11 @@ class ModelChoice:
                 f"{self.name} is a {kind}, not a causal language model: use one such as {DEFAULT_MODEL}, "
                 "or `xpu-ops run` with a script of your own"
             )
-        with self._reading("configuration"):
+        weights = cache = 0
+        # Settings that give no estimate are left to `load`, which takes them or names what is wrong.
+        with self._reading("configuration"), contextlib.suppress(AttributeError, TypeError):
             weights, dtype = self._weight_bytes(config, checkpoint)
-        cache = memory.cache_bytes(config, dtype, _LEAST_CONTEXT)
+            cache = memory.cache_bytes(config, dtype, _LEAST_CONTEXT)
         if weights and weights + cache > (present := memory.room(self.device)):
             raise RuntimeError(
                 f"{self.name} does not fit: its weights take {weights / 1e9:.1f} GB and the KV cache of "
@@ -232,9 +234,10 @@ class ModelChoice:
             settings = sources.Repository(_holder_of(file, where), {}).read_json(file) or {}
         except (OSError, ValueError):
             return False
-        classes = [settings.get("tokenizer_class")] if part == "tokenizer" else settings.get("architectures")
-        is_known = any(hasattr(transformers, str(name)) for name in classes or ())
-        is_known &= part == "tokenizer" or settings.get("model_type") in transformers.CONFIG_MAPPING
+        if part == "tokenizer":
+            is_known = hasattr(transformers, str(settings.get("tokenizer_class")))
+        else:
+            is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
         return bool(settings.get("auto_map")) and not is_known
 
 

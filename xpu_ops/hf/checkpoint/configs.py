@@ -25,10 +25,12 @@ def read_config(source: Repository, trust_remote_code: bool, options: dict[str, 
         files = ", ".join(sorted(path.name for path in Path(source.name).glob("*.gguf")))
         raise MissingFile(f"{source.name} has no {_CONFIG}" + f"; pass gguf_file, of {files}" * bool(files))
     with tempfile.TemporaryDirectory() as folder, _blaming(settings):
-        # transformers reads plain UTF-8 alone. A configuration that names other files has to stay beside them.
-        Path(folder, _CONFIG).write_text(json.dumps(settings), encoding="utf-8")
-        names_files = "AutoConfig" in settings.get("auto_map", ()) or "configuration_files" in settings
-        where, hub = (source.name, source.options) if names_files else (folder, {})
+        where, hub, path = source.name, source.options, source.require(_CONFIG)
+        if json.detect_encoding(path.read_bytes()) != "utf-8":  # which alone transformers reads
+            where, hub = folder, {}
+            Path(folder, _CONFIG).write_text(json.dumps(settings), encoding="utf-8")
+            for code in path.parent.glob("*.py"):
+                Path(folder, code.name).symlink_to(code.absolute())
         config, unused = transformers.AutoConfig.from_pretrained(
             where, return_unused_kwargs=True, trust_remote_code=trust_remote_code, **hub, **options
         )
@@ -58,14 +60,14 @@ def empty_model_as_saved(config: Any) -> Any:
         return cls(copy.deepcopy(config))
 
 
-def read_generation_settings(source: Repository, named_weights: object) -> dict[str, Any]:
-    """Empty if there are none. After a save that was killed, they are those beside the staged weights."""
+def read_generation_settings(source: Repository, named_weights: object) -> dict[str, Any] | None:
+    """None if the file is missing or empty. After a save that was killed, they are those beside the staged weights."""
     is_staged = isinstance(named_weights, str) and named_weights.startswith(STAGING_PREFIX)
     file = str(Path(str(named_weights)).with_name(_GENERATION)) if is_staged else _GENERATION
     path = source.find(file)
-    settings = source.read_json(file) if path and path.read_bytes().decode("utf-8-sig", "replace").strip() else None
-    # With this key, transformers 4 expects a hash of its own.
-    return {key: value for key, value in (settings or {}).items() if key != "_from_model_config"}
+    if not (path and path.read_bytes().decode("utf-8-sig", "replace").strip()):
+        return None
+    return source.read_json(file) or {}
 
 
 def generation_settings_in_config(source: Repository, config: Any) -> dict[str, Any]:

@@ -137,6 +137,7 @@ def _load(
     implementations = {key: options.pop(key) for key in _IMPLEMENTATIONS if key in options}
     config = options.pop("config", None)
 
+    own_generation: dict[str, Any] | None
     if file := options.pop("gguf_file", None):
         own_config, checkpoint, own_generation = read_gguf(source, file)
         config = _overridden(config or own_config, source, trusts, options)
@@ -182,11 +183,13 @@ def _load(
 def _set_generation(model: Any, source: Repository, settings: Any, has_config_file: bool) -> None:
     import transformers
 
+    if settings is None and has_config_file and (older := generation_settings_in_config(source, model.config)):
+        settings = model.generation_config.to_diff_dict() | older | {"_from_model_config": True}
+    if settings and isinstance(settings, dict):
+        settings = transformers.GenerationConfig.from_dict(settings)
+        settings._original_object_hash = hash(settings)  # as `from_pretrained` does: only so do dubious ones save again
     if settings:
-        is_dict = isinstance(settings, dict)
-        model.generation_config = transformers.GenerationConfig.from_dict(settings) if is_dict else settings
-    elif has_config_file:
-        vars(model.generation_config).update(generation_settings_in_config(source, model.config))
+        model.generation_config = settings
 
 
 def _overridden(config: Any, source: Repository, trusts: bool, options: dict[str, Any]) -> Any:

@@ -13,7 +13,7 @@ def is_router(name: str, modules: dict[str, nn.Module]) -> bool:
     """By its name, by the module that it is part of, or by having an output for each expert."""
     layer, parts = modules[name], name.split(".")
     outputs, inputs = getattr(layer, "out_features", 0), getattr(layer, "in_features", 0)
-    if parts[-1] in _NAMES and outputs < inputs:
+    if (parts[-1] in _NAMES or "router" in parts[-1].split("_")) and outputs < inputs:
         return True
     above = [".".join(parts[:end]) for end in reversed(range(len(parts)))] if name else []
     for path in above[:-1]:

@@ -15,7 +15,8 @@ class HostCriterion:
 
 
 class Criteria:
-    def __init__(self, criteria: Any, batch_size: int, device: torch.device) -> None:
+    def __init__(self, criteria: Any, batch_size: int, device: torch.device, may_change: bool) -> None:
+        """`may_change` says whether a processor or a criterion has the caller's own code."""
         import transformers as t
 
         self.pads_finished = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
@@ -26,7 +27,7 @@ class Criteria:
             for c in criteria
             if isinstance(c, HostCriterion) or seams.is_unchanged(c, t.MaxLengthCriteria, t.MaxTimeCriteria)
         ]
-        self.run_in_torch = len(by_token) + len(self._by_shape) < len(criteria)
+        self.run_in_torch = may_change or len(by_token) + len(self._by_shape) < len(criteria)
         """Whether one is unknown. It may then look at anything and change it, so all run in their own order."""
         self._criteria = criteria
         self._stops = {stop for criterion in by_token for stop in token_ids(criterion.eos_token_id)}

@@ -17,7 +17,7 @@ from ...decode.plan import Plan
 from ..report import DecodeVerdict
 from .program import AngleCall, trace
 from .snapshot import Snapshot
-from .trial import tried_plan
+from .trial import NotFinite, tried_plan
 
 
 class Lease(NamedTuple):
@@ -28,6 +28,7 @@ class Lease(NamedTuple):
     weights: list[Any]
     pool: list[Plan]
     as_graph: bool
+    snapshot: Snapshot
 
     def give_back(self) -> None:
         self.pool.append(self.plan)
@@ -52,14 +53,23 @@ class _Engine:
                 program = trace(model)
                 self.angle_calls = program.angle_calls
                 self.idle[batch_size].append(tried_plan(model, program, batch_size))
+            except NotFinite:  # the weights may be mended in place, which no snapshot sees
+                raise
             except Unplannable as reason:
                 self.refusal = str(reason)
             # Only now: a model's first forward may set attributes.
             self.snapshot = Snapshot(model, [call.module for call in self.angle_calls if call.is_per_token])
             weights = self.snapshot.weights_if_unchanged()
-        if self.refusal or weights is None:
+        if self.refusal or weights is None or self.snapshot is None:
             raise Unplannable(self.refusal or "it changed while its plan was made")
-        return Lease(self.idle[batch_size].pop(), self.angle_calls, weights, self.idle[batch_size], self.uses_graph)
+        return Lease(
+            self.idle[batch_size].pop(),
+            self.angle_calls,
+            weights,
+            self.idle[batch_size],
+            self.uses_graph,
+            self.snapshot,
+        )
 
 
 _engines: weakref.WeakKeyDictionary[nn.Module, _Engine] = weakref.WeakKeyDictionary()

@@ -17,6 +17,8 @@ from ..swap import form_of
 from . import engine, loop, seams
 from .program import trace
 
+_SHORT_PAST = 13  # tokens
+
 
 @dataclass(frozen=True)
 class Decoding(Form):
@@ -93,6 +95,19 @@ def _check_model(module: nn.Module) -> None:
         raise Unplannable("a hook is set on all modules")
 
 
+def _check_defaults(config: Any) -> None:
+    """Those of the model's own settings with which a plain `generate` does not reach the plan."""
+    refusals = {
+        "uses no cache": config.use_cache is False,
+        f"asks for a {config.cache_implementation} cache": config.cache_implementation
+        not in (None, "dynamic", "hybrid"),
+        "searches with beams": (config.num_beams or 1) > 1,
+    }
+    for reason, holds in refusals.items():
+        if holds:
+            raise Unplannable(f"its generation_config {reason}")
+
+
 def verdict_on(model: nn.Module) -> DecodeVerdict:
     """For the outermost module that generates. The trial step waits until someone reads the verdict."""
     module = next(filter(seams.generates, model.modules()), None)
@@ -100,24 +115,29 @@ def verdict_on(model: nn.Module) -> DecodeVerdict:
         return DecodeVerdict(False, "it has no transformers `generate`")
     try:
         _check_model(module)
+        _check_defaults(module.generation_config)
         program = trace(module)
     except Unplannable as reason:
         return DecodeVerdict(False, str(reason))
     detail = f"at most {sum(step.launches for step in program.steps)} launches a token"
     untried, reference = DecodeVerdict(True, f"{detail}, not yet tried on its weights"), weakref.ref(module)
 
-    def tried(is_asked: bool) -> DecodeVerdict | None:
-        """Printing does not start the CPU device: the model may be bound for a GPU, or the process about to fork."""
+    def tried() -> DecodeVerdict:
+        """It does not start the CPU device: the model may be bound for a GPU, or the process about to fork."""
         module: Any = reference()
-        if module is None or not form_of(module) or module.device.type == "meta":
+        if module is None:
             return untried
-        if not is_asked and module.device.type == "cpu" and not devices.is_open(module.device):
-            return None
         try:
+            if not form_of(module):
+                raise Unplannable("it is no longer patched")
             _check_model(module)
+            if module.device.type in ("cpu", "meta") and not devices.is_open(module.device):
+                if trace(module, _SHORT_PAST).outline != trace(module).outline:
+                    raise Unplannable("its step depends on the length of the text")
+                return untried
             in_isolation(engine.lease, module, 1).give_back()
         except (Unplannable, devices.Forked) as reason:
             return DecodeVerdict(False, str(reason))
         return DecodeVerdict(True, detail)
 
-    return DecodeVerdict.deferred(tried, untried)
+    return DecodeVerdict.deferred(tried)

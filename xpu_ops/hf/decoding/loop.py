@@ -15,9 +15,9 @@ from ...decode.sampler import Progress
 from ...ops.matmul import MAX_TOKENS
 from ...ops.operator import is_plain
 from . import seams
-from .criteria import Criteria
+from .criteria import Criteria, HostCriterion
 from .engine import Lease
-from .processors import Chooser
+from .processors import Chooser, is_callers
 from .session import check_cache
 from .stepper import Stepper
 from .text import Text
@@ -57,8 +57,10 @@ def decode(
     arguments: dict[str, Any],
 ) -> Any:
     sampler, batch_size, text = lease.plan.sampler, len(ids), Text(ids)
-    criteria = Criteria(stopping_criteria, batch_size, ids.device)
-    chooser = Chooser(logits_processor, sampler, ids, bool(config.do_sample), criteria.run_in_torch)
+    own_criteria = [criterion for criterion in stopping_criteria if not isinstance(criterion, HostCriterion)]
+    has_callers_code = any(map(is_callers, [*logits_processor, *own_criteria]))
+    criteria = Criteria(stopping_criteria, batch_size, ids.device, has_callers_code)
+    chooser = Chooser(logits_processor, sampler, ids, bool(config.do_sample), has_callers_code)
     pad = seams.pad_token(config) if criteria.pads_finished and batch_size > 1 else None
     is_pad_unknown = pad is not None and not 0 <= pad < model.get_input_embeddings().num_embeddings
     max_length = criteria.max_length or _UNLIMITED
@@ -93,6 +95,8 @@ def decode(
                     stream()
                 criteria.queue(text.ids, scores, sampler.stream)
                 sampler.tokens.copy_(text.ids[:, -1])  # which a criterion may have changed
+            if has_callers_code:
+                stepper.check_model()
             runs_ahead = sampler.is_asynchronous and is_known and text.length < max_length
             if runs_ahead:
                 stepper.queue(text, max_length - text.length)

@@ -1,5 +1,6 @@
 """A call's logits processors and its choice of a token: in the sampling kernel as far as that gives stock's result."""
 
+import inspect
 import math
 import operator
 from typing import Any
@@ -11,13 +12,20 @@ from ...decode.sampler import Progress, Rules, Sampler
 from . import seams
 from .text import Text
 
+_FIRST_WARPER = 2  # of the kernel's stages. Those before it read tensors once, which the caller's code may edit later.
+
+
+def is_callers(processor: Any) -> bool:
+    """Whether a processor or a criterion runs code that is not transformers' own."""
+    return not seams.is_unchanged(processor, type(processor)) or any(map(inspect.isroutine, vars(processor).values()))
+
 
 class Chooser:
-    """Where `ids_may_change`, the kernel leaves the repetition penalty, which reads them, to torch."""
+    """`has_callers_code` says whether a processor or a criterion does."""
 
-    def __init__(self, processors: Any, sampler: Sampler, prompt: Tensor, draws: bool, ids_may_change: bool) -> None:
+    def __init__(self, processors: Any, sampler: Sampler, prompt: Tensor, draws: bool, has_callers_code: bool) -> None:
         self._sampler, self._draws = sampler, draws
-        self._in_torch, rules = split_processors(processors, prompt, draws, ids_may_change)
+        self._in_torch, rules = split_processors(processors, prompt, draws, has_callers_code)
         self._in_kernel = type(processors)(processors[len(self._in_torch) :])
         self._settings = self._read_settings()
         sampler.begin(rules, prompt)
@@ -60,17 +68,18 @@ class Chooser:
     def _chosen_by_torch(self, scores: Tensor, progress: Progress) -> Tensor:
         scores = scores if self._in_torch else scores.float()
         tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._draws else scores.argmax(-1)
+        tokens = tokens.expand_as(self._sampler.tokens)
         is_padded = [bool(progress.finished >> index & 1) for index in range(len(tokens))]
         return tokens.masked_fill(torch.tensor(is_padded, device=tokens.device), progress.pad)
 
 
-def split_processors(processors: Any, prompt: Tensor, draws: bool, ids_may_change: bool) -> tuple[Any, Rules]:
+def split_processors(processors: Any, prompt: Tensor, draws: bool, has_callers_code: bool) -> tuple[Any, Rules]:
     """The processors to run first, and the kernel's rules for the rest: as many from the end as are in its order."""
     rules: dict[str, Any] = {}
     rest, latest = list(processors), math.inf
     while rest and (known := _as_rule(rest[-1], prompt, draws)):
         stage, rule = known
-        if "penalty" in rule and (ids_may_change or len(rest) > 1):  # a processor before it may edit them too
+        if stage < _FIRST_WARPER and has_callers_code:
             break
         if "stops" in rule and rules.get("stops") == rule["stops"] and stage == latest:  # min_length and min_new_tokens
             rule["least_length"] = max(rule["least_length"], rules["least_length"])

@@ -46,20 +46,25 @@ class Program(NamedTuple):
     angle_calls: list[AngleCall]
     dtype: torch.dtype
     device: torch.device
+    outline: list[Any]
+    """Each node's kind and numbers."""
 
 
-def trace(model: Any) -> Program:
-    """Raises `Unplannable`. It reads no weight, starts no kernel and leaves the model as it is."""
-    return in_isolation(_trace, model)
+def trace(model: Any, length: int | None = None) -> Program:
+    """Raises `Unplannable`. It reads no weight, starts no kernel and leaves the model as it is.
+
+    The step follows `length` tokens: by default more than any window holds.
+    """
+    return in_isolation(_trace, model, length)
 
 
-def _trace(model: Any) -> Program:
+def _trace(model: Any, length: int | None) -> Program:
     fallback.trial.refusal = Unplannable
     dtype, device = _check_modules(model)
     config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None) or 0
     longest = min(getattr(config, "max_position_embeddings", None) or 0, _LONGEST_TRACE)
-    tracer = Tracer(dtype, Masks(max(longest, window) + 11))
+    tracer = Tracer(dtype, Masks(length or max(longest, window) + 11))
     calls: list[AngleCall] = []
     try:
         with torch.inference_mode():
@@ -69,6 +74,7 @@ def _trace(model: Any) -> Program:
             with tracer:
                 logits = twin(input_ids=tracer.ids, **inputs, **{seams.cache_parameter(model): cache}).logits
             steps = fuse(tracer.nodes, tracer.slice(logits))
+        outline = [(type(x), [n for n in vars(x).values() if isinstance(n, float)]) for x in tracer.nodes]
         layers = [node.heads for node in tracer.nodes if isinstance(node, Attend)]
     except Unplannable:
         raise
@@ -83,7 +89,7 @@ def _trace(model: Any) -> Program:
         raise Unplannable("its attention has a window that its configuration does not state")
     if steps[-1].width > MAX_VOCABULARY:
         raise Unplannable(f"its vocabulary is past {MAX_VOCABULARY}")
-    return Program(steps, calls, dtype, device)
+    return Program(steps, calls, dtype, device, outline)
 
 
 @contextmanager

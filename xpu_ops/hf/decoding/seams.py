@@ -57,6 +57,10 @@ def is_unchanged(processor: object, *classes: type) -> bool:
     return type(processor) in classes and _home_of(type(processor).__call__).startswith("transformers.generation.")
 
 
+def has_stock_update(cache_or_layer: Any) -> bool:
+    return not hasattr(cache_or_layer, "update") or _home_of(cache_or_layer.update) == "transformers.cache_utils"
+
+
 def _home_of(function: Any) -> str:
     """The module that holds its code, under transformers' own decorators. `functools.wraps` would copy `__module__`."""
     while True:

@@ -1,7 +1,6 @@
 """A plan at work on one `DynamicCache`."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from ...decode.cache import LayerCache, room_after
 from ...decode.graph import Heads, Table
 from ...decode.plan import Plan
 from ...decode.steps import Context
+from . import seams
 from .program import AngleCall, remember_angles
 
 
@@ -23,6 +23,8 @@ def check_cache(cache: Any) -> None:
         raise Unplannable("it has no cache" if cache is None else f"its cache is a {type(cache).__name__}")
     if cache.offloading:
         raise Unplannable("its cache is offloaded")
+    if not all(seams.has_stock_update(part) for part in (cache, *cache.layers)):
+        raise Unplannable("its cache has had `update` replaced")
     for layer in cache.layers:
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(layer, "record_past", False):
             raise Unplannable(f"its cache has a {type(layer).__name__} that the plan cannot fill")
@@ -85,8 +87,7 @@ class Session:
 
     def is_intact(self) -> bool:
         """Whether the cache still holds what we last put there."""
-        now = self._tensors_in(self._cache)
-        return len(now) == len(self._published) and all(map(operator.is_, now, self._published))
+        return self._tensors_in(self._cache) == self._published
 
     def publish(self) -> None:
         """Brings the cache up to the last step that was committed, unless someone else has changed it."""
@@ -110,8 +111,8 @@ class Session:
                     layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
 
     @staticmethod
-    def _tensors_in(cache: Any) -> list[Tensor]:
-        return [x for layer in cache.layers for x in (layer.keys, layer.values)]
+    def _tensors_in(cache: Any) -> list[Any]:
+        return [x is None or (x.data_ptr(), x.shape) for layer in cache.layers for x in (layer.keys, layer.values)]
 
     def _grow(self) -> None:
         """A layer at a time, so that one alone exists twice. The cache stays whole if memory runs out."""

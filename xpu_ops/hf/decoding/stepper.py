@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ...decode import Unplannable
+from ...runtime import private
 from . import seams
 from .engine import Lease, note_call
 from .session import Session
@@ -29,7 +30,7 @@ class Stepper:
         self._session: Session | None = None
         self._inputs: dict[str, Any] = {}  # of a step that the plan does not take
         self._steps_behind = 0  # of `_arguments`, which the plan does not need
-        self._has_said_why = False
+        self._has_said_why = self._has_changed = False
         self._take(*seams.prefill(model, ids, config, arguments))
 
     @property
@@ -50,6 +51,14 @@ class Stepper:
         if self._session:
             self._session.publish()
 
+    def check_model(self) -> None:
+        """Leaves the plan for the rest of the call if the caller's code has changed the model."""
+        if not self._has_changed and (
+            private.has_global_hooks() or self._lease.snapshot.weights_if_unchanged() is None
+        ):
+            self._has_changed = True
+            self.close()
+
     def queue(self, text: Text, most_steps: int) -> None:
         """Starts the step of the sampler's tokens, which end the text, if the plan takes it."""
         if not self.is_cache_intact:
@@ -65,6 +74,8 @@ class Stepper:
         self._steps_behind, ids = 0, text.ids
         inputs = seams.next_inputs(self._model, ids, self._arguments)
         try:
+            if self._has_changed:
+                raise Unplannable("it has changed during the call")
             positions, mask = self._read(inputs, len(ids))
             if not session:
                 self._session = Session(

@@ -24,6 +24,10 @@ _DRAWS = 4  # of the noise, which varies fourfold where a few outliers dominate 
 _TOKENS = 6
 
 
+class NotFinite(Unplannable):
+    pass
+
+
 def tried_plan(model: Any, program: Program, batch_size: int) -> Plan:
     """Raises `Unplannable`."""
     from transformers import DynamicCache
@@ -46,6 +50,8 @@ def tried_plan(model: Any, program: Program, batch_size: int) -> Plan:
         session = Session(plan, program.angle_calls, copy.deepcopy(cache), torch.full_like(last, _TOKENS - 1), None, 1)
         session.step(as_graph=True)
         expected = own_step(copy.deepcopy(cache), last)
+        if not expected.isfinite().all():
+            raise NotFinite("its own logits are not finite")
         error = _distance(plan.logits, expected)
 
         is_coarse = program.dtype == torch.float32 and _has_coarse_matmuls(program.device)

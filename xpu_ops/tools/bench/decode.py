@@ -25,7 +25,7 @@ from .llamas import SHAPES, empty_llama, random_llama
 from .timer import peak_bytes, time_calls, wait
 
 OURS, PLAIN = "xpu_ops", "xpu_ops, plain launches"
-STOCK, COMPILED, INT4 = "stock", "stock, compiled", "torch's 4-bit product, compiled"
+STOCK, COMPILED, INT4 = "stock", "stock, compiled", "torch's 4-bit matmul, compiled"
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
 _ROUNDS, _COPY_BYTES = 3, 1 << 29
 

@@ -1,4 +1,4 @@
-"""torch's own 4-bit product, which torchao and gpt-fast run, as a peer in `bench decode`."""
+"""torch's own 4-bit matmul, which torchao and gpt-fast run, as a peer in `bench decode`."""
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class _Int4Linear(nn.Module):
 
 
 def use_torch_int4(model: nn.Module) -> nn.Module:
-    """The same codes and scales. torch has no such embedding or 8-bit product, so those go back to floating point."""
+    """The same codes and scales. torch has no such embedding or 8-bit matmul, so those go back to floating point."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LowBitLinear) and layer.matrix.bits == 4:
             model.set_submodule(name, _Int4Linear(layer.matrix, layer.bias))
