@@ -22,18 +22,21 @@ struct Merged {
 
 // A work-group takes kLanes features of a head. Each of its lines takes kBatch splits at a time.
 template <class T> struct Merge {
-  static constexpr int kLanes = 16, kMaxHeight = 8, kBatch = 9;
+  static constexpr int kLanes = 16, kMaxHeight = 16, kBatch = 9, kJoined = 5;
 
-  static void run(Item item, const float* partials, const int32_t* position, T* y, Shape shape, Divisor heads,
-                  Divisor across) {
+  static void run(Item item, const float* partials, const int32_t* slots, const int32_t* positions, const T* gate, T* y,
+                  Shape shape, Divisor heads, Divisor across) {
     auto& lines = *sycl::ext::oneapi::group_local_memory_for_overwrite<float[3][kMaxHeight][kLanes]>(item.get_group());
     const int32_t lane = item.get_local_id(1), line = item.get_local_id(0), height = item.get_local_range(0);
     const auto by_feature = across.divide(group_number(item));
     const auto by_head = heads.divide(by_feature.quotient);
     const int32_t head_dim = shape.head_dim, step = head_dim + kStatistics;
     const int32_t start = by_feature.remainder * kLanes, at = std::min(start, head_dim - kLanes) + lane;
-    const KvSplits::Span span = shape.splits.at(*position);
-    const int32_t used = uint32_t(span.newest - span.begin) / uint32_t(span.length) + 1;
+    const Token token(by_head.quotient, slots, positions, shape);
+    T logit{};
+    if (gate) logit = gate[shape.gate.offset(by_head.quotient, by_head.remainder) + at];
+    const KvSplits::Span span = shape.splits.at(token.position);
+    const int32_t used = uint32_t(span.end - 1 - span.begin) / uint32_t(span.length) + 1;
     partials += int64_t(by_feature.quotient) * shape.splits.count.value * step;
     Merged merged;
 #pragma nounroll
@@ -49,13 +52,21 @@ template <class T> struct Merge {
     if (used > kBatch && height > 1) {
       lines[0][line][lane] = merged.sum, lines[1][line][lane] = merged.peak, lines[2][line][lane] = merged.total;
       sycl::group_barrier(item.get_group());
-      Merged others[kMaxHeight - 1];
-      unrolled<kMaxHeight - 1>(
-          [&](int i) { others[i] = {lines[0][i + 1][lane], lines[1][i + 1][lane], lines[2][i + 1][lane]}; });
-      merged.add<T>(others);
+      if (line != 0) return;
+#pragma nounroll
+      for (int32_t first = 1; first < height && first * kBatch < used; first += kJoined) {
+        Merged others[kJoined];
+        unrolled<kJoined>([&](int i) {
+          const int32_t other = std::min(first + i, height - 1);
+          const float counts = first + i < height;
+          others[i] = {lines[0][other][lane] * counts, lines[1][other][lane], lines[2][other][lane] * counts};
+        });
+        merged.add<T>(others);
+      }
     }
     if (line == 0 && at >= start)
-      y[by_head.quotient * shape.y_step + by_head.remainder * head_dim + at] = T(quotient(merged.sum, merged.total));
+      y[by_head.quotient * shape.y_step + by_head.remainder * head_dim + at] =
+          output<T>(merged.sum, merged.total, gate ? float(logit) : -kNever);
   }
 };
 

@@ -8,10 +8,11 @@ import torch
 import xpu_ops
 from tests.support import CPU, FLOATS
 from xpu_ops.decode.sampler import Progress, Rules, Sampler
-from xpu_ops.ops.attention import KvCache, Projections, Scoring
+from xpu_ops.ops.attention import KvCache, Projections, Scoring, partials_shape
 from xpu_ops.ops.low_bit import low_bit_embedding
 from xpu_ops.ops.matmul import FusedNorm, Weights, matmul
 from xpu_ops.ops.rope import rotate
+from xpu_ops.ops.tokens import Tokens
 from xpu_ops.runtime import devices
 from xpu_ops.tools.formulas import as_list
 
@@ -82,11 +83,12 @@ def matmuls():
 
 
 def attention():
-    position = torch.zeros(1, dtype=torch.int32)
-    for dtype, features in itertools.product(FLOATS, (WIDE, NARROW)):
-        q, k, v, y = torch.ones(4, 1, features, dtype=dtype)
-        cache, partials = torch.ones(2, 1, 1, 9, features, dtype=dtype), torch.empty(1, 4, features + 2)
-        devices.launch("attention", q, y, Projections(k, v), KvCache(cache, 0, position), None, Scoring(1.0), partials)
+    zero = torch.zeros(1, dtype=torch.int32)
+    for dtype, features, heads in itertools.product(FLOATS, (WIDE, NARROW), (1, 8)):
+        q, y = torch.ones(2, 1, heads, features, dtype=dtype)
+        kv, new = KvCache(torch.ones(2, 1, 9, features, dtype=dtype), zero), Projections(q[:, :1], q[:, :1])
+        partials = torch.empty(partials_shape(1, heads, features))
+        devices.launch("attention", q, y.flatten(1), Tokens(zero, zero), new, kv, None, Scoring(1.0), partials)
 
 
 def rowwise():
