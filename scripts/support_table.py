@@ -69,7 +69,8 @@ def try_model(model_type: str, device: torch.device) -> TypeResult:
     except Exception as error:
         return TypeResult(model_type, faults=[repr(error)])
     fallbacks = [match for warning in caught if (match := FALLBACK.match(str(warning.message)))]
-    cells = {op: describe(report, op, launches[op] > 0, fallbacks) for op in report.ops if op != "decode"}
+    columns = [op for op in report.ops if op not in ("delta_rule", "decode")]
+    cells = {op: describe(report, op, launches[op] > 0, fallbacks) for op in columns}
     faults = mismatches(got, observe(stock, ids, names))
     cells["decode"] = PLANNED if report.decode else report.decode.detail
     if report.decode:

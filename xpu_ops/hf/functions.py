@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
+from torch import nn
+
 from ..runtime.private import run_while_tracing
 from .forms import Method, Unmatched
 
@@ -38,6 +40,15 @@ def globals_used(function: Method, by: str = "LOAD_GLOBAL") -> set[str]:
 def captured(function: Method) -> Iterator[Any]:
     """The values in a function's closure."""
     return map(_contents, function.__closure__ or ())
+
+
+def under_hub(function: Any) -> Any:
+    """The function behind transformers' wrappers, which may swap it for a Hub kernel or for another package's."""
+    if isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name"):
+        function = next(filter(inspect.isfunction, captured(type(function).forward)), function)
+    if getattr(function, "__globals__", {}).get("__name__") == "transformers.integrations.hub_kernels":
+        function = getattr(function, "__wrapped__", function)
+    return function
 
 
 def with_captured(function: Method, old: object, new: object) -> Method:

@@ -15,7 +15,7 @@ from .fallback import warn_stock
 from .forms import Form, Unmatched
 from .forwards import is_bare
 from .glu import Gated
-from .probe import embedding, glu, rms_norm, rope
+from .probe import delta_rule, embedding, glu, rms_norm, rope
 from .probe.probing import in_isolation, outline
 from .report import Entry, PatchReport
 from .swap import Swap, form_of, is_stale, on_stale_load, plan_patch, plan_unpatch
@@ -27,6 +27,7 @@ _RECOGNIZERS: dict[str, Callable[[nn.Module, Facts], Form | None]] = {
     "rms_norm": rms_norm.recognize,
     "glu": glu.recognize,
     "embedding": embedding.recognize,
+    "delta_rule": delta_rule.recognize,
 }
 # The one form that a module has, or else each op's reason for leaving it.
 Outcome = dict[str, Form | str]
@@ -39,8 +40,8 @@ def patch(model: nn.Module, *, ops: Iterable[str] | str | None = None) -> PatchR
 
     Args:
         model: A transformers model, a wrapper around one, or any part of one.
-        ops: Some of "rope", "rms_norm", "glu", "embedding" and "decode". The default is all. What an earlier call
-            patched stays patched, unless its code or settings have changed: it is then probed again.
+        ops: Some of "rope", "rms_norm", "glu", "embedding", "delta_rule" and "decode". The default is all. What an
+            earlier call patched stays patched, unless its code or settings have changed: it is then probed again.
 
     Returns:
         A printable report of what is patched, and of what stays stock and why.

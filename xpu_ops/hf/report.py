@@ -92,5 +92,7 @@ class PatchReport:
             ]
             if op == "decode" and self.decode is not None:
                 found = [str(self.decode)]
+            if op == "delta_rule" and not found:  # few models have recurrent layers
+                continue
             lines += [f"  {op:<10} {line}" for line in found or ["not found in this model"]]
         return "\n".join(lines)

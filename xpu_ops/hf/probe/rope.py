@@ -33,7 +33,7 @@ _UNSQUEEZED_ORDERS = ((1, "bhsd", 3), (2, "bshd", 3), (0, "bhsd", 2), (1, "thd",
 def recognize(module: nn.Module, facts: Facts) -> Rotary | None:
     cls, watcher = type(module), CodeWatcher(facts, has_rank=True)
     callers = []
-    for name, method in _methods(cls):
+    for name, method in methods_of(cls):
         functions = _rotary_functions(method)
         if functions and getattr(cls, name) is method:
             for function_name, _ in functions:
@@ -41,16 +41,16 @@ def recognize(module: nn.Module, facts: Facts) -> Rotary | None:
             callers.append((name, tuple(_probe(watcher, *each) for each in functions)))
     if callers:
         return Rotary(tuple(callers))
-    if any(_rotary_functions(method) for _, method in _methods(cls)):
+    if any(_rotary_functions(method) for _, method in methods_of(cls)):
         raise Unmatched("it rotates in an overridden or static method")
-    if any(_LOOKS_ROTARY.search(name) for name, _ in _methods(cls)):
+    if any(_LOOKS_ROTARY.search(name) for name, _ in methods_of(cls)):
         raise Unmatched("its rotation is a method, not a function")
-    if any(name.startswith("apply_rotary") for _, method in _methods(cls) for name in names_used(method)):
+    if any(name.startswith("apply_rotary") for _, method in methods_of(cls) for name in names_used(method)):
         raise Unmatched("its rotation is an attribute, not a global function")
     return None
 
 
-def _methods(cls: type) -> Iterator[tuple[str, Any]]:
+def methods_of(cls: type) -> Iterator[tuple[str, Any]]:
     for owner in cls.__mro__:
         if owner not in nn.Module.__mro__:
             for name, method in vars(owner).items():
