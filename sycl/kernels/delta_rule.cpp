@@ -88,49 +88,54 @@ template <int Count> void sum_line(Item item, int32_t lanes, float (&values)[Cou
   });
 }
 
-// A line of 8 lanes holds a pack of columns in registers. Each lane has every eighth four of their rows.
+// Some neighbouring rows of a lane: their place in a staged token, and the first of them, or of others if k_dim ends
+// before them.
+struct Rows {
+  int32_t place, first;
+  bool exist;
+};
+
+// A line of 8 lanes holds a pack of columns in registers, 16 neighbouring rows in each lane.
 template <class Width> struct InRegisters {
-  static constexpr int kWidth = 4, kOwn = Width::value, kLanes = 8, kParts = 4, kRows = kLanes * kParts * kWidth;
-  static constexpr int kColumns = 32, kLines = kColumns / kOwn;
+  static constexpr int kWidth = 4, kOwn = Width::value, kLanes = 8, kParts = 4, kDepth = kParts * kWidth;
+  static constexpr int kRows = kLanes * kDepth, kColumns = 32, kLines = kColumns / kOwn;
   using Staged = Token<kRows, kColumns>;
   struct Shared {
     Staged tokens[kLines];
   };
-  float state[kParts * kWidth][kOwn];
+  Pack<float, kOwn> state[kDepth];
 
   static int32_t lanes(Item) { return kLanes; }
   static int32_t columns(Item) { return kColumns; }
   static int32_t column(Item item) { return item.get_local_id(0) * kOwn; }
+  static int32_t first_row(Item item) { return item.get_local_id(1) * kDepth; }
   static void synchronise(Item item) { sycl::group_barrier(item.get_group()); }
 
-  // Calls `body(part, first row)` for the lane's rows, some of which may be past k_dim.
-  template <class Body> static void each_part(Item item, int32_t, Body body) {
-    unrolled<kParts>([&](int part) { body(part, (part * kLanes + int32_t(item.get_local_id(1))) * kWidth); });
+  // The lanes' parts are interleaved in local memory, so that they lie in different banks.
+  static int32_t place(Item item, int part) { return (part * kLanes + int32_t(item.get_local_id(1))) * kWidth; }
+
+  template <class Body> static void each_part(Item item, int32_t k_dim, Body body) {
+    const int32_t first = std::min(first_row(item), k_dim - kDepth);
+    unrolled<kParts>([&](int part) { body(Rows{place(item, part), first + part * kWidth, first_row(item) < k_dim}); });
   }
 
+  // One pointer steps through the rows: Intel's compiler would keep 16 offsets in registers, and spill.
   void load(Item item, Shared&, const float* from, bool is_zero, const DeltaShape& shape) {
-    each_part(item, shape.k_dim, [&](int part, int32_t row) {
-      Pack<float, kOwn> packs[kWidth] = {};
-      if (!is_zero && row < shape.k_dim) {
-        unrolled<kWidth>([&](int i) { packs[i] = Pack<float, kOwn>::load(from + (row + i) * shape.v_dim); });
-      }
-      unrolled<kWidth>([&](int i) { unrolled<kOwn>([&](int c) { state[part * kWidth + i][c] = packs[i][c]; }); });
-    });
+    unrolled<kDepth>([&](int i) { state[i] = {}; });
+    if (is_zero || first_row(item) >= shape.k_dim) return;
+    unrolled<kDepth>([&](int i) { state[i] = Pack<float, kOwn>::load(from), from += shape.v_dim; });
   }
 
   void store(Item item, Shared&, float* to, const DeltaShape& shape) const {
-    each_part(item, shape.k_dim, [&](int part, int32_t row) {
-      if (row >= shape.k_dim) return;
-      unrolled<kWidth>([&](int i) {
-        Pack<float, kOwn>::of([&](int c) { return state[part * kWidth + i][c]; }).store(to + (row + i) * shape.v_dim);
-      });
-    });
+    if (first_row(item) >= shape.k_dim) return;
+    unrolled<kDepth>([&](int i) { state[i].store(to), to += shape.v_dim; });
   }
 
-  template <class T> void take(Item item, Shared&, const Staged& token, T* y, bool is_own, const DeltaShape& shape) {
+  template <class T> void take(Item item, Shared&, const Staged& token, T* y, bool is_own, const DeltaShape&) {
     float sums[2 * kOwn] = {};
-    each_part(item, shape.k_dim, [&](int part, int32_t row) {
-      const auto k = Pack<float, kWidth>::load(token.k + row), q = Pack<float, kWidth>::load(token.q + row);
+    unrolled<kParts>([&](int part) {
+      const auto k = Pack<float, kWidth>::load(token.k + place(item, part));
+      const auto q = Pack<float, kWidth>::load(token.q + place(item, part));
       unrolled<kWidth>([&](int i) {
         unrolled<kOwn>([&](int c) {
           sums[c] = sycl::fma(k[i], state[part * kWidth + i][c], sums[c]);
@@ -141,17 +146,18 @@ template <class Width> struct InRegisters {
     sum_line(item, kLanes, sums);
     typename Staged::Update updates[kOwn];
     unrolled<kOwn>([&](int c) { updates[c] = token.update(column(item) + c, sums[c], sums[kOwn + c]); });
-    each_part(item, shape.k_dim, [&](int part, int32_t row) {
-      const auto k = Pack<float, kWidth>::load(token.k + row);
+    unrolled<kParts>([&](int part) {
+      const auto k = Pack<float, kWidth>::load(token.k + place(item, part));
       unrolled<kWidth>([&](int i) {
-        float (&own)[kOwn] = state[part * kWidth + i];
-        unrolled<kOwn>([&](int c) { own[c] = sycl::fma(k[i], updates[c].weight, token.fade * own[c]); });
+        auto& row = state[part * kWidth + i];
+        row = Pack<float, kOwn>::of([&](int c) { return sycl::fma(k[i], updates[c].weight, token.fade * row[c]); });
       });
     });
-    const int32_t lane = item.get_local_id(1);
-    float output = 0;
-    unrolled<kOwn>([&](int c) { output = lane == c ? updates[c].y : output; });
-    if (is_own && lane < kOwn) y[lane] = T(output);
+    if (!is_own || item.get_local_id(1) != 0) return;
+    if constexpr (kOwn == 4)
+      Pack<T, kOwn>::of([&](int c) { return updates[c].y; }).store(y);
+    else
+      unrolled<kOwn>([&](int c) { y[c] = T(updates[c].y); });
   }
 };
 
@@ -167,11 +173,15 @@ struct InLocalMemory {
   static int32_t lanes(Item item) { return item.get_local_range(1); }
   static int32_t columns(Item item) { return lanes(item); }
   static int32_t column(Item item) { return item.get_local_id(1); }
+  static int32_t first_row(Item) { return 0; }
   static void synchronise(Item item) { sycl::group_barrier(item.get_sub_group()); }
 
   template <class Body> static void each_part(Item item, int32_t k_dim, Body body) {
 #pragma nounroll
-    for (int32_t start = 0; start < k_dim; start += lanes(item)) body(0, start + column(item));
+    for (int32_t start = 0; start < k_dim; start += lanes(item)) {
+      const int32_t row = start + column(item);
+      body(Rows{row, std::min(row, k_dim - 1), row < k_dim});
+    }
   }
 
   void load(Item item, Shared& shared, const float* from, bool is_zero, const DeltaShape& shape) {
@@ -221,12 +231,11 @@ template <class T, class Holder> struct DeltaRule {
                     const Either<T> (&gates)[4], const DeltaShape& shape) {
     const Part value = Part::load(v);
     float sums[3] = {};
-    Holder::each_part(item, shape.k_dim, [&](int, int32_t row) {
-      const int32_t at = std::min(row, shape.k_dim - kWidth);
-      const Part raw_q = Part::load(q + at), raw_k = Part::load(k + at);
-      const auto own_q = Pack<float, kWidth>::of([&](int i) { return row < shape.k_dim ? raw_q[i] : 0.0f; });
-      const auto own_k = Pack<float, kWidth>::of([&](int i) { return row < shape.k_dim ? raw_k[i] : 0.0f; });
-      own_q.store(token.q + row), own_k.store(token.k + row);
+    Holder::each_part(item, shape.k_dim, [&](Rows rows) {
+      const Part raw_q = Part::load(q + rows.first), raw_k = Part::load(k + rows.first);
+      const auto own_q = Pack<float, kWidth>::of([&](int i) { return rows.exist ? raw_q[i] : 0.0f; });
+      const auto own_k = Pack<float, kWidth>::of([&](int i) { return rows.exist ? raw_k[i] : 0.0f; });
+      own_q.store(token.q + rows.place), own_k.store(token.k + rows.place);
       unrolled<kWidth>([&](int i) {
         sums[0] = sycl::fma(own_q[i], own_q[i], sums[0]);
         sums[1] = sycl::fma(own_k[i], own_k[i], sums[1]);
@@ -270,7 +279,8 @@ template <class T, class Holder> struct DeltaRule {
     v += kWidth > 1 ? std::min(staged, shape.v_dim - kWidth) : staged;
     y += shape.y.at(row, first, head) + column;
     const auto state_at = [&](int32_t number) {
-      return (int64_t(number) * shape.v_heads.value + head) * (shape.k_dim * shape.v_dim) + column;
+      return (int64_t(number) * shape.v_heads.value + head) * (shape.k_dim * shape.v_dim) +
+             (Holder::first_row(item) * shape.v_dim + column);
     };
 
     Ring::Run run{shape.length, false, !before, job, 0};
@@ -357,7 +367,7 @@ void start(Queue& queue, const Tensor& q, const Tensor& y, const DeltaInputs& in
     };
     with_width<float>(queue, k_dim, {&q, &k, &v, &y, &before, &after}, [&](auto width) {
       using Wide = InRegisters<PackWidth<4>>;
-      if (width > 1 && k_dim <= Wide::kRows && queue.device.sub_group >= Wide::kLanes) {
+      if (width > 1 && k_dim <= Wide::kRows && k_dim % Wide::kDepth == 0 && queue.device.sub_group >= Wide::kLanes) {
         return with(Tag<Wide>{}, Wide::kLanes, Wide::kColumns);
       }
       const uint32_t lanes = std::min<uint32_t>(queue.device.sub_group, kCpuLanes);

@@ -156,7 +156,7 @@ def test_delta_step(device, mapping, places, copies, dtype):
 @pytest.mark.parametrize("normalizes", [False, True])
 @pytest.mark.parametrize(
     ("k_dim", "v_dim", "gap"),
-    [(MIN_DELTA_DIM, MIN_DELTA_DIM, 4), (100, 44, 4), (19, 37, 4), (32, 32, 1), (MAX_DELTA_DIM, MAX_DELTA_DIM, 4)],
+    [(MIN_DELTA_DIM, MIN_DELTA_DIM, 4), (96, 44, 4), (19, 37, 4), (32, 32, 1), (MAX_DELTA_DIM, MAX_DELTA_DIM, 4)],
 )
 def test_delta_step_of_other_heads(device, mapping, k_dim, v_dim, gap, normalizes):
     places, copies = (RUNS, 20) if k_dim < MAX_DELTA_DIM else (SINGLE, 2)
