@@ -1,13 +1,14 @@
 // Matmuls of up to 8 tokens with up to three matrices, in one launch that reads each weight once:
 //   y = residual + cap(scale * activation(W n + bias) * (U n + up_bias))        n = x, or its RMS norm
 // Everything but W is optional. The norm's factor is the same for a whole row, so it multiplies the finished sums.
+// A matrix's LoRA adapter adds to its bias.
 //
 // A team takes some rows of one matrix, or half of them from W and half from U, and its lanes lie along them. On a GPU
 // a team is one sub-group or several, so that small matrices fill the device too. sycl/matmul has the three mappings.
-#include "../common/fused_norm.hpp"
 #include "../matmul/holding.hpp"
 #include "../matmul/streaming.hpp"
 #include "../matmul/walking.hpp"
+#include "../matmul/weights.hpp"
 
 namespace matmul {
 
@@ -25,24 +26,16 @@ template <class T, class Form, class Block, class Width> struct Matmul {
                   const uint8_t* weights0, const uint16_t* scales0, const uint16_t* shifts0, const T* bias0,  //
                   const uint8_t* weights1, const uint16_t* scales1, const uint16_t* shifts1, const T* bias1,  //
                   const uint8_t* weights2, const uint16_t* scales2, const uint16_t* shifts2, const T* bias2,  //
-                  Shape shape) {
+                  const uint8_t* adapter0, const uint8_t* adapter1, const uint8_t* adapter2,                  //
+                  const float* inputs0, const float* inputs1, const float* inputs2,                           //
+                  Shape shape, AdapterShapes adapter_shapes) {
     const Share<T> share(item, {weights0, scales0, shifts0, bias0}, {weights1, scales1, shifts1, bias1},
                          {weights2, scales2, shifts2, bias2}, shape);
-    Mapping(item, share, x, gain, shape).run(item, residual, y);
+    const Adapters adapters{{adapter0, adapter1, adapter2}, {inputs0, inputs1, inputs2}, adapter_shapes};
+    Mapping(item, share, x, gain, shape).run(item, adapters, residual, y);
   }
 };
 
-// Contiguous weights [N, K] of x's type. With `bits`, the codes and the other planes of the low-bit form.
-struct Weights {
-  Tensor weight, scales, zeros, offsets, bias;
-  int64_t bits = 0;
-  XPU_OPS_FIELDS(weight, scales, zeros, offsets, bias, bits);
-
-  const Tensor& shifts() const { return zeros ? zeros : offsets; }
-  template <class T> Matrix<T> as() const {
-    return {weight.as<const uint8_t>(), scales.as<const uint16_t>(), shifts().as<const uint16_t>(), bias.as<const T>()};
-  }
-};
 using Matrices = std::array<Weights, kMatrices>;
 
 // What follows the sums. With `is_gated` the second matrix is U. A `cap` of 0 is none.
@@ -87,6 +80,22 @@ template <class Block> Grid holding_layout(const Device& device, int64_t rows, i
   return grid;
 }
 
+AdapterShapes adapter_shapes(const Tensor& x, const Matrices& matrices) {
+  AdapterShapes shapes{};
+  for (int m = 0; m < kMatrices; ++m) {
+    const auto& [weight, inputs, scale] = matrices[m].adapter;
+    if (!weight && !inputs) continue;
+    const int64_t rank = weight.size(-1);
+    expect_tensor("an adapter's weight", weight, same_or_fp32(weight, x.dtype), {matrices[m].weight.size(-2), rank});
+    expect_tensor("an adapter's inputs", inputs, DType::Float32, {x.size(-2), rank});
+    expect(rank <= kMaxAdapterRank && is_contiguous(weight), "a contiguous adapter with a rank of at most 256");
+    expect(inputs.stride(-2) <= kMaxLength, "an adapter's inputs at most 2^25 elements apart");
+    shapes.of[m] = {int32_t(rank), int32_t(inputs.stride(-2)), float(scale), weight.dtype == DType::Float32};
+    shapes.has_any = true;
+  }
+  return shapes;
+}
+
 template <class T, class Form, class Width>
 void start(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& residual, const Tensor& y,
            const Matrices& matrices, Shape shape) {
@@ -105,9 +114,12 @@ void start(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& resi
     }
     const Matrix<T> a = matrices[0].template as<T>(), b = matrices[1].template as<T>(),
                     c = matrices[2].template as<T>();
+    const auto adapter = [&](int m) { return matrices[m].adapter.weight.as<const uint8_t>(); };
+    const auto inputs = [&](int m) { return matrices[m].adapter.inputs.as<const float>(); };
     launch<Matmul<T, Form, decltype(block), Width>>(
         queue, grid, x.as<const T>(), gain.as<const T>(), residual.as<const T>(), y.as<T>(), a.weights, a.scales,
-        a.shifts, a.bias, b.weights, b.scales, b.shifts, b.bias, c.weights, c.scales, c.shifts, c.bias, shape);
+        a.shifts, a.bias, b.weights, b.scales, b.shifts, b.bias, c.weights, c.scales, c.shifts, c.bias, adapter(0),
+        adapter(1), adapter(2), inputs(0), inputs(1), inputs(2), shape, adapter_shapes(x, matrices));
   };
   const Device& device = queue.device;
   if constexpr (Width::value == 1) {
@@ -125,14 +137,6 @@ void start(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& resi
   }
 }
 
-Activation activation_named(std::string_view name) {
-  if (name.empty()) return Activation::None;
-  if (name == "silu") return Activation::Silu;
-  if (name == "gelu") return Activation::Gelu;
-  if (name == "gelu_tanh") return Activation::GeluTanh;
-  throw std::invalid_argument("there is no kernel for the activation " + std::string(name));
-}
-
 // x is [tokens, K], and y and the residual are [tokens, N]: the outputs of the matrices, which are stored alike, side
 // by side.
 void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matrices, const FusedNorm& norm,
@@ -148,9 +152,8 @@ void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matr
     throw std::invalid_argument("expected rows of at most 2^25 elements, and at most that far apart");
   if (y.elements() == 0) return;
 
-  Shape shape{};
+  Shape shape = shape_of(first, length, norm);
   shape.inputs = x.size(-2);
-  shape.length = length;
   for (int m = 0; m < (epilogue.is_gated ? 1 : kMatrices); ++m) {
     const Tensor& weights = matrices[m].weight;
     shape.outputs[m] = weights ? weights.size(-2) : 0;
@@ -158,7 +161,6 @@ void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matr
   shape.x_bytes = x.stride(-2) * kDTypeBytes[int(x.dtype)];
   shape.y_step = y.stride(-2);
   shape.residual_step = residual.stride(-2);
-  shape.row_bytes = first.weight.size(-1) * kDTypeBytes[int(first.weight.dtype)];
   for (const Weights& matrix : matrices) {
     for (const Tensor* plane : {&matrix.weight, &matrix.scales, &matrix.shifts()}) {
       if (plane->size(-2) > 1 && (plane->stride(-2) != plane->size(-1) || plane->stride(-1) > 1)) {
@@ -166,21 +168,10 @@ void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matr
       }
     }
   }
-  shape.packs = shape.row_bytes / kPackBytes;
-  shape.groups = bits ? first.scales.size(-1) : 0;
-  shape.group_size = Divisor::of(bits && length ? length / shape.groups : 1);
-  shape.inverse_length = 1.0 / length;
-  shape.eps = norm.eps;
-  shape.gain_shift = gain ? norm.shift : 1;
   shape.scale = epilogue.scale;
   shape.cap = epilogue.cap;
   shape.activation = activation_named(epilogue.activation);
   shape.is_gated = epilogue.is_gated;
-  shape.is_normed = norm.eps >= 0;
-  shape.bf16_bits = first.scales.dtype == DType::BFloat16 ? ~0u : 0;
-  shape.constants.middle = first.shifts() ? 0 : (1 << bits) / 2;
-  shape.of_zero = first.zeros ? -1 : 0;
-  shape.of_offset = first.offsets ? 1 : 0;
 
   with_float(x.dtype, [&](auto type) {
     using T = TYPE_OF(type);
@@ -199,6 +190,7 @@ void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matr
 }
 XPU_OPS_EXPORT(matmul);
 XPU_OPS_CONSTANT(MAX_TOKENS, kMaxInputs);
+XPU_OPS_CONSTANT(MAX_ADAPTER_RANK, kMaxAdapterRank);
 XPU_OPS_CONSTANT(PACK_BYTES, kPackBytes);
 
 }  // namespace matmul

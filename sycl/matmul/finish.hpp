@@ -2,7 +2,7 @@
 #pragma once
 #include "../common/activations.hpp"
 #include "../common/cap.hpp"
-#include "problem.hpp"
+#include "adapters.hpp"
 
 namespace matmul {
 
@@ -70,12 +70,21 @@ template <class T> struct Result {
   // A team's sub-groups share each product. So they do the squares if `teams_square`; else all the work-group's do.
   template <int Width, class Sums, class Place>
   void store(T* y, const Sums& sums, Place place, int32_t squares, bool teams_square, const Part& part, int32_t line,
-             const Share<T>& share, const Shape& shape) const {
+             const Share<T>& share, const Adapters& adapters, const Shape& shape) const {
     if (!exists) return;
+    float added[2] = {biases[0], biases[1]};
+    if (adapters.shapes.has_any) {
+      const int32_t matrix =
+          (share.y_start >= shape.outputs[0]) + (share.y_start >= shape.outputs[0] + shape.outputs[1]);
+#pragma nounroll
+      for (int32_t half = 0; half <= int32_t(shape.is_gated); ++half) {
+        const float term = adapters.term<T, Width>(matrix + half, input, output);
+        added[0] += half ? 0 : term, added[1] += half ? term : 0;
+      }
+    }
     const auto total = [&](int32_t first, int32_t count, int32_t at) {
       float sum = sums[first][at];
       if constexpr (Width > 1) {
-
 #pragma nounroll
         for (int32_t other = 1; other < count; ++other) sum += sums[first + other][at];
       }
@@ -90,8 +99,8 @@ template <class T> struct Result {
       const int32_t row = output - (half ? share.first_rows[1] : share.first_rows[0]);
       return sycl::fma(total(line * part.in_team, part.in_team, place(half, row)), factor, bias);
     };
-    float value = activated<T, Width>(linear(number >= shape.half_rows, biases[0]), shape.activation);
-    if (shape.is_gated) value *= linear(true, biases[1]);
+    float value = activated<T, Width>(linear(number >= shape.half_rows, added[0]), shape.activation);
+    if (shape.is_gated) value *= linear(true, added[1]);
     value = soft_capped<Width>(value * shape.scale, shape.cap);
     y[input * shape.y_step + share.y_start + output] = T(value + residual);
   }

@@ -8,10 +8,17 @@ namespace matmul {
 
 constexpr int kMaxHeldRows = 32;  // of a work-group, which is one team
 
+// How much of its chunk of x a work-item holds. One past the row's end holds zeros.
+struct Portion {
+  float factors[2];  // for the columns of 4-bit codes' low nibbles, and of their high ones. Other forms take the first.
+  bool adds_squares;
+};
+
 template <class T, class Form, class Block, int Width> class Holding {
   using Chunk = matmul::Chunk<T, Form, Width, kPackBytes>;
   using Input = Pack<T, Width>;
-  static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kRuns = Chunk::kRuns, kNibbles = 8 / kBitsOf<Form>;
+  static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kRuns = Chunk::kRuns, kBits = kBitsOf<Form>;
+  static constexpr int kNibbles = kBits == 4 ? 2 : 1;
 
   struct Held {
     float inputs[kRuns][Width];
@@ -27,7 +34,6 @@ template <class T, class Form, class Block, int Width> class Holding {
   const Share<T>& share;
   const Shape& shape;
   const T *const x, *const gain;
-  float squares = 0;
 
   // `chunk` and `group` count from the halves' first rows. The rows of a share are few enough for 32 bits.
   template <bool HasShifts> Loaded load(uint32_t chunk, uint32_t group) const {
@@ -39,30 +45,32 @@ template <class T, class Form, class Block, int Width> class Holding {
       return *reinterpret_cast<const uint16_t*>(reinterpret_cast<const uint8_t*>(plane) +
                                                 (group + r % kHalf * shape.groups) * 2);
     };
-    unrolled<kRows>([&](int r) { to.scales[r] = read(share.halves[r / kHalf].scales, r); });
+    if constexpr (kBits) unrolled<kRows>([&](int r) { to.scales[r] = read(share.halves[r / kHalf].scales, r); });
     if constexpr (HasShifts) unrolled<kRows>([&](int r) { to.shifts[r] = read(share.halves[r / kHalf].shifts, r); });
     return to;
   }
 
-  // A work-item past the row's end holds zeros. Factors stand in for branches: with one around the norm Intel's
-  // compiler would spill, and with one around each load it would wait for the last.
-  Held hold(int32_t chunk, bool exists) {
+  // Factors stand in for branches: with one around the norm Intel's compiler would spill, and with one around each
+  // load it would wait for the last.
+  Held hold(int32_t chunk, const Portion& portion) {
     const T* const gains = gain ? gain : x;
-    const float of_gain = exists && gain, shift = exists ? shape.gain_shift : 0;
     float own_squares = 0;
     Held held{};
     unrolled<kRuns>([&](int run) {
       const Input raw = Input::load(x + Chunk::column(chunk, run)),
                   own = Input::load(gains + Chunk::column(chunk, run));
+      const float factor = portion.factors[run * kNibbles / kRuns];
+      const float of_gain = gain ? factor : 0, shift = factor * shape.gain_shift;
       float sum = 0;
       unrolled<Width>([&](int i) {
         own_squares = sycl::fma(raw[i], raw[i], own_squares);
         sum += held.inputs[run][i] = raw[i] * sycl::fma(own[i], of_gain, shift);
       });
       held.sum += sum;
-      if (sizeof(T) == 2) held.bias = sycl::fma(sum, -Chunk::excess(run, shape.constants), held.bias);
+      if constexpr (kBits && sizeof(T) == 2)
+        held.bias = sycl::fma(sum, -Chunk::excess(run, shape.constants), held.bias);
     });
-    squares += exists ? own_squares : 0;
+    squares += portion.adds_squares ? own_squares : 0;
     return held;
   }
 
@@ -81,7 +89,7 @@ template <class T, class Form, class Block, int Width> class Holding {
         });
       });
     });
-    unrolled<kRows>([&](int r) {
+    unrolled<kBits ? kRows : 0>([&](int r) {
       const float scale = shape.widened(loaded.scales[r]);
       products[r] *= scale;
       if constexpr (HasShifts)
@@ -91,34 +99,47 @@ template <class T, class Form, class Block, int Width> class Holding {
   }
 
   template <bool HasShifts> void sweep(Item item, const Part& part, float* sums) {
-    const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1), rows = 2 * shape.half_rows;
+    const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1);
 #pragma nounroll
     for (int32_t start = 0; start < shape.packs; start += lanes) {
-      uint32_t chunk = std::min(start + lane, shape.packs - 1);
-      uint32_t group = shape.group_size.divide(Chunk::column(chunk, 0)).quotient;
-      Loaded loaded = load<HasShifts>(chunk, group);
-      const Held held = hold(chunk, start + lane < shape.packs);
-      const auto next = [&] {
-        chunk += kHalf * shape.packs, group += kHalf * shape.groups;
-        return load<HasShifts>(chunk, group);
-      };
-      // Two batches a trip, each in flight while the other is multiplied. With one, compilers load it too late.
-      static_assert(Block::kDepth == 2);
-#pragma nounroll
-      for (int32_t row = 0; row < rows; row += 2 * kRows) {
-        const Loaded second = next();
-        multiply<HasShifts>(item, part, loaded, held, sums + row);
-        if (row + 2 * kRows < rows) loaded = next();
-        multiply<HasShifts>(item, part, second, held, sums + row + kRows);
-      }
+      const uint32_t chunk = std::min(start + lane, shape.packs - 1);
+      const uint32_t group = shape.group_size.divide(Chunk::column(chunk, 0)).quotient;
+      const bool exists = start + lane < shape.packs;
+      run_down<HasShifts>(item, part, chunk, group, {{float(exists), float(exists)}, exists}, sums);
     }
   }
 
  public:
+  float squares = 0;  // of the work-item's columns of x
+
   Holding(Item, const Share<T>& share, const T* x, const T* gain, const Shape& shape)
       : share(share), shape(shape), x(x), gain(gain) {}
 
-  void run(Item item, const T* residual, T* y) {
+  // Of a row's sum among a sub-group's `sums`.
+  static uint32_t place(bool half, uint32_t row) { return row / kHalf * kRows + half * kHalf + row % kHalf; }
+
+  // Adds the products of one chunk of each of the share's rows to `sums`. The whole sub-group must call it.
+  template <bool HasShifts>
+  void run_down(Item item, const Part& part, uint32_t chunk, uint32_t group, const Portion& portion, float* sums) {
+    const int32_t rows = 2 * shape.half_rows;
+    Loaded loaded = load<HasShifts>(chunk, group);
+    const Held held = hold(chunk, portion);
+    const auto next = [&] {
+      chunk += kHalf * shape.packs, group += kHalf * shape.groups;
+      return load<HasShifts>(chunk, group);
+    };
+    // Two batches a trip, each in flight while the other is multiplied. With one, compilers load it too late.
+    static_assert(Block::kDepth == 2);
+#pragma nounroll
+    for (int32_t row = 0; row < rows; row += 2 * kRows) {
+      const Loaded second = next();
+      multiply<HasShifts>(item, part, loaded, held, sums + row);
+      if (row + 2 * kRows < rows) loaded = next();
+      multiply<HasShifts>(item, part, second, held, sums + row + kRows);
+    }
+  }
+
+  void run(Item item, const Adapters& adapters, const T* residual, T* y) {
     auto& sums =
         *sycl::ext::oneapi::group_local_memory_for_overwrite<float[kMaxParts][kMaxHeldRows + kQuad]>(item.get_group());
     const Part part(item);
@@ -133,10 +154,10 @@ template <class T, class Form, class Block, int Width> class Holding {
       fold(item, part, all, [&](int v, float sum) { own_sums[kMaxHeldRows + v] = sum; });
     }
     sycl::group_barrier(item.get_group());
-    const auto place = [](bool half, uint32_t row) { return row / kHalf * kRows + half * kHalf + row % kHalf; };
+    const auto place_of = [](bool half, uint32_t row) { return place(half, row); };
     // Beside fp32 inputs, A-series has no registers to keep the early one.
     (sizeof(T) == 2 ? early : result())
-        .template store<Width>(y, sums, place, kMaxHeldRows, true, part, 0, share, shape);
+        .template store<Width>(y, sums, place_of, kMaxHeldRows, true, part, 0, share, adapters, shape);
   }
 };
 

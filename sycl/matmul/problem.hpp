@@ -61,6 +61,7 @@ template <class T> struct Share {
   int32_t first_output, outputs;  // the team's first row, and the matrix's rows
   int32_t y_start;                // the matrix's first column of y
 
+  Share() = default;
   Share(Item item, const Matrix<T>& first, const Matrix<T>& second, const Matrix<T>& third, const Shape& shape) {
     const int32_t group = group_number(item);
     const bool is_second = group >= shape.first_group[1], is_third = group >= shape.first_group[2];

@@ -16,12 +16,14 @@ template <class T, class Form, class Block, int Width> class Streaming {
   // Taking the middle code off later, and meeting a whole byte, cost bits that fp32 inputs would miss.
   static constexpr bool kFolds = sizeof(T) == 2;
 
+ public:
   struct Shared {
     float inputs[kSpan], starts[kBits ? kSpan / 2 : 1];
     float scales[kRows][kSpan / kLeastGroup], offsets[kRows][kSpan / kLeastGroup];  // of the span's groups
     float sums[1][kSquares + 1];
   };
 
+ private:
   const Share<T>& share;
   const Shape& shape;
   const T *const x, *const gain;
@@ -152,35 +154,39 @@ template <class T, class Form, class Block, int Width> class Streaming {
         lane(item.get_local_id(1)),
         lanes(sub_group.get_max_local_range()[0]) {}
 
-  void run(Item item, const T* residual, T* y) {
+  // Adds to `own` the products of one row of x with each half's row of the lane's number. Returns x's sum of squares.
+  float sum_up(Shared& shared, const T* inputs, float (&own)[2]) const {
+    float squares = 0;
+    for (int32_t first = 0; first < shape.length; first += kSpan) {
+      const int32_t count = std::min(int(kSpan), shape.length - first);
+      squares += ready(shared, inputs, first, count);
+      sycl::group_barrier(sub_group);
+      for (int32_t row = 0; row < lanes / kHalf && row <= share.last; ++row) {
+        float sums[kRows] = {};
+        is_usual() ? multiply<true>(shared, sums, row, first, count) : multiply<false>(shared, sums, row, first, count);
+        unrolled<kRows>([&](int r) {
+          const float sum = total(sums[r]);
+          own[r / kHalf] += lane == place_of(row, r) ? sum : 0.0f;
+        });
+      }
+      sycl::group_barrier(sub_group);
+    }
+    return total(squares);
+  }
+
+  void run(Item item, const Adapters& adapters, const T* residual, T* y) {
     auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group());
     const Part part(item);
     for (int32_t input = 0; input < shape.inputs; ++input) {
-      const T* const inputs = x + input * shape.x_bytes / uint32_t(sizeof(T));
-      float squares = 0, own[2] = {};  // a lane keeps the sums of the rows of its number
-      for (int32_t first = 0; first < shape.length; first += kSpan) {
-        const int32_t count = std::min(int(kSpan), shape.length - first);
-        squares += ready(shared, inputs, first, count);
-        sycl::group_barrier(sub_group);
-        for (int32_t row = 0; row < lanes / kHalf && row <= share.last; ++row) {
-          float sums[kRows] = {};
-          is_usual() ? multiply<true>(shared, sums, row, first, count)
-                     : multiply<false>(shared, sums, row, first, count);
-          unrolled<kRows>([&](int r) {
-            const float sum = total(sums[r]);
-            own[r / kHalf] += lane == place_of(row, r) ? sum : 0.0f;
-          });
-        }
-        sycl::group_barrier(sub_group);
-      }
-      squares = total(squares);
+      float own[2] = {};
+      const float squares = sum_up(shared, x + input * shape.x_bytes / uint32_t(sizeof(T)), own);
       unrolled<2>([&](int half) { shared.sums[0][half * kMaxLanes + lane] = own[half]; });
       if (lane == 0) shared.sums[0][kSquares] = squares;
       sycl::group_barrier(sub_group);
       for (int32_t start = 0; start < share.count(shape); start += lanes) {
         const auto place = [](bool half, int32_t row) { return half * kMaxLanes + row; };
         Result<T>(input, start + lane, share, residual, shape)
-            .template store<1>(y, shared.sums, place, kSquares, true, part, 0, share, shape);
+            .template store<1>(y, shared.sums, place, kSquares, true, part, 0, share, adapters, shape);
       }
       sycl::group_barrier(sub_group);
     }

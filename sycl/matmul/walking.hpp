@@ -101,7 +101,7 @@ template <class T, class Form, class Block, int Width> class Walking {
   Walking(Item, const Share<T>& share, const T* x, const T* gain, const Shape& shape)
       : share(share), shape(shape), x(x), gain(gain) {}
 
-  void run(Item item, const T* residual, T* y) {
+  void run(Item item, const Adapters& adapters, const T* residual, T* y) {
     auto& sums = *sycl::ext::oneapi::group_local_memory_for_overwrite<float[kMaxParts][kValues]>(item.get_group());
     const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1);
     const Part part(item);
@@ -109,7 +109,7 @@ template <class T, class Form, class Block, int Width> class Walking {
     const auto store = [&](const Result<T>& own) {
       const auto place = [&](bool half, int32_t row) { return own.input * kRows + half * kHalf + row; };
       own.template store<Width>(y, sums, place, kProducts + own.input, kSquaresAlong, part, item.get_local_id(0), share,
-                                shape);
+                                adapters, shape);
     };
     if constexpr (kInputs == 1) {
       const Result<T> own = result(lane);

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support import as_gpu, count_launches, each_float, same_bits
 from tests.weights.support import packed_with_values
 from xpu_ops.ops.fused_linear import fused_linear
-from xpu_ops.ops.matmul import Epilogue, FusedNorm, Weights, matmul
+from xpu_ops.ops.matmul import Adapter, Epilogue, FusedNorm, Weights, matmul
 from xpu_ops.runtime import devices
 from xpu_ops.tools import formulas
 
@@ -30,6 +30,22 @@ def matrix(outputs, length, dtype, device, bits=0, group=32, shifts=None, scale_
     return Weights(*planes, bias, bits), exact
 
 
+def adapted(made, rows, rank, dtype):
+    """A matrix and its values, with a random adapter whose inputs are a slice of wider rows."""
+    weights, exact = made
+    weight, inputs = (torch.randn(len(exact), rank) / rank**0.5).to(dtype), torch.randn(rows, rank + 3)
+    device = weights.weight.device
+    return weights._replace(adapter=Adapter(weight.to(device), inputs.to(device)[:, 1:-2], 0.5)), exact
+
+
+def added_to(weights):
+    """By the bias and the adapter, in float64."""
+    added = torch.zeros(()) if weights.bias is None else weights.bias.cpu().double()
+    if adapter := weights.adapter:
+        added = added + adapter.scale * adapter.inputs.cpu().double() @ adapter.weight.cpu().double().T
+    return added
+
+
 def check(made, rows, dtype, device, *, normed=False, activation="", scale=1.0, cap=0.0, residual=False, x=None):
     matrices, weights = zip(*made, strict=True)
     length = weights[0].shape[1]
@@ -39,7 +55,7 @@ def check(made, rows, dtype, device, *, normed=False, activation="", scale=1.0, 
     if normed:
         exact = formulas.rms_norm(exact, norm.gain.cpu().double(), norm.eps, "gemma")
     terms = max((exact.abs() @ weight.abs().T).max() for weight in weights)
-    parts = [exact @ w.T + (0 if m.bias is None else m.bias.cpu().double()) for m, w in made]
+    parts = [exact @ w.T + added_to(m) for m, w in made]
     exact = scale * (formulas.glu(*parts, activation) if activation else torch.cat(parts, 1))
     exact = cap * torch.tanh(exact / cap) if cap else exact
     added = torch.randn(exact.shape).to(device, dtype) if residual else None
@@ -96,6 +112,26 @@ def test_any_low_bit_form(device, mapping, rows, bits, group, blocks, shifts, sc
     length = 384 * blocks
     made = [matrix(n, length, torch.bfloat16, device, bits, group or length, shifts, scale_dtype) for n in (13, 32)]
     check(made, rows, torch.bfloat16, device, normed=blocks % 2)
+
+
+@each_float
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_adapters(rows, bits, dtype, device, mapping):
+    q, k, v, gate, up = (matrix(n, 320, dtype, device, bits, bias=n % 2) for n in (40, 9, 5, 19, 19))
+    qkv = [adapted(q, rows, 16, torch.float32), k, adapted(v, rows, 37, dtype)]
+    check(qkv, rows, dtype, device, normed=True)
+    check([q, adapted(k, rows, 256, dtype)], rows, dtype, device, scale=0.3, residual=True)
+    for first in gate, adapted(gate, rows, 1, dtype):
+        check([first, adapted(up, rows, 8, torch.float32)], rows, dtype, device, normed=True, activation="silu")
+
+
+def test_an_adapter_that_does_not_fit_is_refused(device):
+    made = matrix(4, 32, torch.float32, device)
+    with pytest.raises(ValueError, match=r"matmul: expected an adapter's inputs to be float32 \[2, 8\], got .*\[1, 8"):
+        check([adapted(made, 1, 8, torch.float32)], 2, torch.float32, device)
+    with pytest.raises(ValueError, match="matmul: expected a contiguous adapter with a rank of at most 256"):
+        check([adapted(made, 1, 257, torch.float32)], 1, torch.float32, device)
 
 
 @pytest.mark.parametrize("bits", [0, 4, 8])

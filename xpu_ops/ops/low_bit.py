@@ -102,7 +102,7 @@ def _linear(
     if order is not None:
         x = x.index_select(1, order)
     if x.shape[0] <= MAX_TOKENS:
-        matmul(launch, x.contiguous(), [Weights._make((*planes, bias, bits))], y)
+        matmul(launch, x.contiguous(), [Weights._make((*planes, bias, bits, None))], y)
         return result
     for part, piece in _pieces(launch, planes, bits, x):
         if bias is None:

@@ -1,6 +1,6 @@
 """Matmuls of a few tokens, with what comes before and after them in the same launch.
 
-The records are those of sycl/kernels/matmul.cpp, which reads their fields by name.
+The records are those of sycl/kernels/matmul.cpp and sycl/matmul/weights.hpp, which read their fields by name.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,20 @@ from ..runtime.library import kernels
 from .operator import Launch
 
 MAX_TOKENS: int = kernels.MAX_TOKENS
+MAX_ADAPTER_RANK: int = kernels.MAX_ADAPTER_RANK
+# Of the entry point `thin_matmul`.
+MAX_THIN_TOKENS: int = kernels.MAX_THIN_TOKENS
+MAX_THIN_MATRICES: int = kernels.MAX_THIN_MATRICES
+
+
+class Adapter(NamedTuple):
+    """LoRA's second half. It adds `scale * weight[n] . inputs[t]` to its matrix's output, as a bias would be added."""
+
+    weight: Tensor
+    """Contiguous [N, rank], in fp32 or the input's dtype."""
+    inputs: Tensor
+    """fp32 [tokens, rank], with any token stride: the products with LoRA's first matrix."""
+    scale: float
 
 
 class Weights(NamedTuple):
@@ -23,6 +37,7 @@ class Weights(NamedTuple):
     offsets: Tensor | None = None
     bias: Tensor | None = None
     bits: int = 0
+    adapter: Adapter | None = None
 
 
 class FusedNorm(NamedTuple):

@@ -1,0 +1,86 @@
+// The matrices as Python gives them, for every entry point that multiplies by them.
+#pragma once
+#include "../common/fused_norm.hpp"
+#include "problem.hpp"
+
+namespace matmul {
+
+// LoRA: adds `scale * weight[n] . inputs[t]` to output n of token t.
+struct Adapter {
+  Tensor weight, inputs;
+  double scale = 0;
+  XPU_OPS_FIELDS(weight, inputs, scale);
+};
+
+// Contiguous weights [N, K] of x's type. With `bits`, the codes and the other planes of the low-bit form.
+struct Weights {
+  Tensor weight, scales, zeros, offsets, bias;
+  int64_t bits = 0;
+  Adapter adapter;
+  XPU_OPS_FIELDS(weight, scales, zeros, offsets, bias, bits, adapter);
+
+  const Tensor& shifts() const { return zeros ? zeros : offsets; }
+  template <class T> Matrix<T> as() const {
+    return {weight.as<const uint8_t>(), scales.as<const uint16_t>(), shifts().as<const uint16_t>(), bias.as<const T>()};
+  }
+};
+
+inline void expect(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(std::string("expected ") + what);
+}
+
+inline bool is_contiguous(const Tensor& tensor) {
+  int64_t step = 1;
+  for (int axis = -1; axis >= -tensor.rank; step *= tensor.size(axis--)) {
+    if (tensor.size(axis) > 1 && tensor.stride(axis) != step) return tensor.elements() == 0;
+  }
+  return true;
+}
+
+// Throws unless the tensor has this dtype and these sizes.
+inline void expect_tensor(const char* name, const Tensor& tensor, DType dtype, std::initializer_list<int64_t> sizes) {
+  if (tensor.dtype == dtype &&
+      std::equal(sizes.begin(), sizes.end(), tensor.sizes, tensor.sizes + std::max(0, tensor.rank)))
+    return;
+  const auto text = [](DType type, const int64_t* first, size_t count) {
+    std::string list;
+    for (size_t i = 0; i < count; ++i) list += (i ? ", " : "") + std::to_string(first[i]);
+    return std::string(kDTypeNames[int(type)]) + " [" + list + "]";
+  };
+  throw std::invalid_argument("expected " + std::string(name) + " to be " + text(dtype, sizes.begin(), sizes.size()) +
+                              ", got " + (tensor ? text(tensor.dtype, tensor.sizes, tensor.rank) : "None"));
+}
+
+// For a tensor that has the dtype `usual` or is fp32.
+inline DType same_or_fp32(const Tensor& tensor, DType usual) {
+  return tensor.dtype == DType::Float32 ? DType::Float32 : usual;
+}
+
+inline Activation activation_named(std::string_view name) {
+  if (name.empty()) return Activation::None;
+  if (name == "silu") return Activation::Silu;
+  if (name == "gelu") return Activation::Gelu;
+  if (name == "gelu_tanh") return Activation::GeluTanh;
+  throw std::invalid_argument("there is no kernel for the activation " + std::string(name));
+}
+
+// What follows from the way that a matrix with rows of `length` is stored, and from the norm.
+inline Shape shape_of(const Weights& matrix, int32_t length, const FusedNorm& norm) {
+  Shape shape{};
+  shape.length = length;
+  shape.row_bytes = matrix.weight.size(-1) * kDTypeBytes[int(matrix.weight.dtype)];
+  shape.packs = shape.row_bytes / kPackBytes;
+  shape.groups = matrix.bits ? matrix.scales.size(-1) : 0;
+  shape.group_size = Divisor::of(matrix.bits && length ? length / shape.groups : 1);
+  shape.inverse_length = 1.0 / length;
+  shape.eps = norm.eps;
+  shape.gain_shift = norm.gain ? norm.shift : 1;
+  shape.is_normed = norm.eps >= 0;
+  shape.bf16_bits = matrix.scales.dtype == DType::BFloat16 ? ~0u : 0;
+  shape.constants.middle = matrix.shifts() ? 0 : (1 << matrix.bits) / 2;
+  shape.of_zero = matrix.zeros ? -1 : 0;
+  shape.of_offset = matrix.offsets ? 1 : 0;
+  return shape;
+}
+
+}  // namespace matmul

@@ -1,0 +1,36 @@
+"""Calls that launch each kernel of the experts and of the thin matmul. Nothing here may read a result."""
+
+import itertools
+
+import torch
+
+from tests.support import FLOATS
+from xpu_ops.ops.expert_matmul import Choice, ExpertGate, Router, Stack
+from xpu_ops.ops.matmul import Weights
+from xpu_ops.runtime import devices
+
+
+def experts():
+    choice = Choice(torch.zeros(1, 2, dtype=torch.int32), torch.ones(1, 2))
+    for dtype, (bits, is_transposed) in itertools.product(FLOATS, ((0, False), (0, True), (4, False), (8, False))):
+        codes, scales = torch.zeros(3, 64, 8 * bits, dtype=torch.uint8), torch.ones(3, 64, 2).half()
+        weights = Weights(codes, scales, bits=bits) if bits else Weights(torch.ones(3, 64, 64, dtype=dtype))
+        x, h, stack = torch.ones(1, 64, dtype=dtype), torch.ones(1, 2, 64, dtype=dtype), Stack(weights, is_transposed)
+        devices.launch("experts_up", x, h, stack, choice, Router(x[:, :3]), ExpertGate("silu", False), None, ())
+        devices.launch("experts_down", h, x, stack, choice, None, 1.0, None)
+
+
+def thin_matmuls():
+    for inputs, weights, length in itertools.product(FLOATS, FLOATS, (64, 38)):
+        if inputs == weights or torch.float32 in (inputs, weights):
+            x, matrix = torch.ones(1, length, dtype=inputs), Weights(torch.ones(4, length, dtype=weights))
+            devices.launch("thin_matmul", x, torch.empty(1, 4), (matrix,), None)
+
+
+def everything(device):
+    experts(), thin_matmuls()
+    device.is_gpu = False  # a GPU seldom takes the narrow kernels, but they are shipped
+    try:
+        experts()
+    finally:
+        device.is_gpu = True
