@@ -36,15 +36,34 @@ struct Group {
   float weight(uint32_t code) const { return sycl::fma(float(code) - zero, scale, offset); }
 };
 
+// Which rows of the planes y has.
+enum class Pick : int32_t { All, Ids, Experts };
+
+// Rows [first, first + height) of each of a stack's matrices, which have `stride` rows.
+struct Band {
+  int32_t experts, stride, first, tokens;
+  Divisor height;
+};
+
 template <class T, class Width> struct Dequantize {
   static constexpr int kWidth = Width::value;
 
   // Without zeros or offsets, `shifts` is the scales again.
   static void run(Item item, const uint8_t* codes, const uint16_t* scales, const uint16_t* shifts, const void* ids,
-                  T* y, Fault* fault, int32_t has_ids, Indices indices, Form form, Tiles<kColumns> tiles) {
+                  const int32_t* starts, T* y, Fault* fault, Pick pick, Indices indices, Band band, Form form,
+                  Tiles<kColumns> tiles) {
     const auto line = tiles.line(item);
     if (line.row >= tiles.rows) return;
-    const int64_t row = has_ids ? indices.read(ids, line.row) : line.row;
+    int64_t row = pick == Pick::Ids ? indices.read(ids, line.row) : line.row;
+    if (pick == Pick::Experts) {
+      if (line.row == 0) {  // the ids are sorted, so one that is out of range is at an end
+        const int64_t id = indices.read(ids, starts[0] > 0 ? 0 : band.tokens - 1);
+        if (id < 0 || id >= band.experts) report(fault, IndexKind::Id, id, band.experts);
+      }
+      const auto [expert, within] = band.height.divide(line.row);
+      if (starts[expert] == starts[expert + 1]) return;
+      row = int64_t(expert) * band.stride + band.first + within;
+    }
     if (row < 0 || row >= form.rows) {
       report(fault, IndexKind::Id, row, form.rows);
       line.walk([&](const Cell& cell) {
@@ -91,13 +110,12 @@ template <class T, class Width> struct Dequantize {
   }
 };
 
-// The planes are contiguous. y has the rows that `ids` names, or all of them if it is None.
-void dequantize(Queue& queue, const Tensor& codes, const Tensor& scales, const Tensor& zeros, const Tensor& offsets,
-                const Tensor& ids, const Output& y, int64_t bits) {
+void submit(Queue& queue, const Tensor& codes, const Tensor& scales, const Tensor& zeros, const Tensor& offsets,
+            const Tensor& ids, const int32_t* starts, const Output& y, int64_t bits, Pick pick, Band band) {
   const int32_t length = checked_count(y.size(-1), "elements in a row");
   const Tensor& shifts = zeros ? zeros : offsets ? offsets : scales;
   Form form{};
-  form.rows = checked_count(codes.size(-2), "rows");
+  form.rows = checked_count(codes.rows(), "rows");
   form.row_bytes = codes.size(-1);
   form.groups = scales.size(-1);
   form.bits = bits;
@@ -113,11 +131,40 @@ void dequantize(Queue& queue, const Tensor& codes, const Tensor& scales, const T
       const auto tiles = Tiles<kColumns>::of(queue, y.rows(), length / width);
       launch<Dequantize<T, decltype(width)>>(
           queue, tiles.grid(), codes.as<const uint8_t>(), scales.as<const uint16_t>(), shifts.as<const uint16_t>(),
-          ids.as<const void>(), y.as<T>(), queue.fault, int32_t(bool(ids)), Indices::of(ids), form, tiles);
+          ids.as<const void>(), starts, y.as<T>(), queue.fault, pick, Indices::of(ids), band, form, tiles);
     });
   });
 }
+
+// The planes are contiguous. y has the rows that `ids` names, or all of them if it is None.
+void dequantize(Queue& queue, const Tensor& codes, const Tensor& scales, const Tensor& zeros, const Tensor& offsets,
+                const Tensor& ids, const Output& y, int64_t bits) {
+  submit(queue, codes, scales, zeros, offsets, ids, nullptr, y, bits, ids ? Pick::Ids : Pick::All, {});
+}
 XPU_OPS_EXPORT(dequantize);
+
+// The planes are [E, N, ...]. y [E, n, K] gets n rows, from `first`, of each expert in `experts`, and keeps the rest.
+// `experts` is sorted, and `starts` [E + 1] has the place in it at which each expert begins.
+void dequantize_experts(Queue& queue, const Tensor& codes, const Tensor& scales, const Tensor& zeros,
+                        const Tensor& offsets, const Tensor& experts, const Tensor& starts, const Output& y,
+                        int64_t bits, int64_t first) {
+  if (starts.dtype != DType::Int32 || starts.elements() != codes.size(-3) + 1 || starts.stride(-1) != 1) {
+    throw std::invalid_argument("expected contiguous int32 starts, one more than there are experts");
+  }
+  if (y.size(-3) != codes.size(-3) || first < 0 || first + y.size(-2) > codes.size(-2) ||
+      y.size(-1) * bits != codes.size(-1) * 8) {
+    throw std::invalid_argument("expected the result to be some rows of each expert");
+  }
+  if (experts.elements() == 0 || y.elements() == 0) return;
+  Band band{};
+  band.experts = codes.size(-3);
+  band.stride = codes.size(-2);
+  band.first = first;
+  band.tokens = checked_count(experts.elements(), "tokens");
+  band.height = Divisor::of(y.size(-2));
+  submit(queue, codes, scales, zeros, offsets, experts, starts.as<const int32_t>(), y, bits, Pick::Experts, band);
+}
+XPU_OPS_EXPORT(dequantize_experts);
 XPU_OPS_CONSTANT(GROUP_STEP, kRun);
 XPU_OPS_CONSTANT(CODE_BLOCK, 2 * kRun);
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from ..weights.experts import LowBitExperts
 from ..weights.layers import UNQUANTIZED, LowBitLayer
 from . import workarounds
 from .decoding.engine import forget
@@ -54,6 +55,8 @@ def patch(model: nn.Module, *, ops: Iterable[str] | str | None = None) -> PatchR
         for name, module in model.named_modules():
             if reason := vars(module).get(UNQUANTIZED):
                 skipped.append(Entry("weights", name, type(module).__name__, reason))
+            if isinstance(module, LowBitExperts) and module.stacks():
+                patched.append(Entry("weights", name, type(module).__name__, module.describe_stacks()))
             if isinstance(module, LowBitLayer):
                 patched.append(Entry("weights", name, type(module).__name__, module.matrix.extra_repr()))
                 if isinstance(module, nn.Embedding) and "embedding" in chosen:

@@ -23,10 +23,10 @@ SCALES = (torch.float16, torch.bfloat16)
 _PIECE_BYTES, _CPU_PIECE_BYTES = 128 << 20, 8 << 20
 _PIECE_STEP = 128  # rows: whole tiles for torch's matmul
 
-_Planes = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # codes, scales, zeros, offsets
+Planes = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # codes, scales, zeros, offsets
 
 
-def check_planes(op: str, planes: _Planes, order: Tensor | None, bits: int) -> tuple[int, int]:
+def check_planes(op: str, planes: Planes, order: Tensor | None, bits: int) -> tuple[int, int]:
     """Returns the rows and columns of the matrix."""
     codes, scales, zeros, offsets = planes
     if bits not in BITS:
@@ -52,11 +52,11 @@ def check_planes(op: str, planes: _Planes, order: Tensor | None, bits: int) -> t
     return rows, columns
 
 
-def _dense(*planes: Any) -> Any:
+def dense_planes(*planes: Any) -> Any:
     return tuple(plane if plane is None else plane.contiguous() for plane in planes)
 
 
-def _pieces(launch: Launch, planes: _Planes, bits: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def _pieces(launch: Launch, planes: Planes, bits: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """The matrix in `like`'s dtype, some rows at a time. Each piece overwrites the one before."""
     rows, columns = planes[0].shape[0], planes[0].shape[1] * 8 // bits
     limit = _CPU_PIECE_BYTES if like.is_cpu else _PIECE_BYTES
@@ -95,21 +95,25 @@ def _linear(
             raise shape_error("low_bit_linear", "bias", f"[{rows}]", bias)
         bias = bias.to(x.dtype)
     result = x.new_empty((*x.shape[:-1], rows))
-    if not _has_values(result):
+    if not has_values(result):
         return result
-    planes = _dense(codes, scales, zeros, offsets)
-    x, y = x.reshape(-1, columns), result.view(-1, rows)
+    x = x.reshape(-1, columns)
     if order is not None:
         x = x.index_select(1, order)
+    multiply(launch, x, dense_planes(codes, scales, zeros, offsets), bias, bits, result.view(-1, rows))
+    return result
+
+
+def multiply(launch: Launch, x: Tensor, planes: Planes, bias: Tensor | None, bits: int, y: Tensor) -> None:
+    """y [tokens, N] = x [tokens, K] @ matrix.T + bias"""
     if x.shape[0] <= MAX_TOKENS:
         matmul(launch, x.contiguous(), [Weights._make((*planes, bias, bits))], y)
-        return result
+        return
     for part, piece in _pieces(launch, planes, bits, x):
         if bias is None:
             torch.mm(x, piece.T, out=y[:, part])
         else:
             torch.addmm(bias[part], x, piece.T, out=y[:, part])
-    return result
 
 
 def _input_gradient(
@@ -124,20 +128,25 @@ def _input_gradient(
 ) -> Tensor:
     rows, columns = codes.shape[0], codes.shape[1] * 8 // bits
     result = grad.new_empty((*grad.shape[:-1], columns))
-    if not _has_values(result):
+    if not has_values(result):
         return result
-    grad, term = grad.reshape(result.numel() // columns, rows), result.view(-1, columns)
-    total = None  # in fp32, where there are several pieces
-    for part, piece in _pieces(launch, _dense(codes, scales, zeros, offsets), bits, grad):
-        torch.mm(grad[:, part], piece, out=term)
-        if piece.shape[0] < rows:
-            total = term.to(torch.float32, copy=True) if total is None else total.add_(term)
-    if total is not None:
-        term.copy_(total)
+    grad = grad.reshape(result.numel() // columns, rows)
+    multiply_back(launch, grad, dense_planes(codes, scales, zeros, offsets), bits, result.view(-1, columns))
     return result if order is None else result.index_select(-1, order.argsort())
 
 
-def _has_values(result: Tensor) -> bool:
+def multiply_back(launch: Launch, grad: Tensor, planes: Planes, bits: int, result: Tensor) -> None:
+    """result [tokens, K] = grad [tokens, N] @ matrix"""
+    total = None  # in fp32, where there are several pieces
+    for part, piece in _pieces(launch, planes, bits, grad):
+        torch.mm(grad[:, part], piece, out=result)
+        if piece.shape[0] < grad.shape[1]:
+            total = result.to(torch.float32, copy=True) if total is None else total.add_(result)
+    if total is not None:
+        result.copy_(total)
+
+
+def has_values(result: Tensor) -> bool:
     """False for a traced call too: to choose a kernel there would tie the graph to one number of tokens."""
     return type(result) is Tensor and not result.is_meta and result.numel() > 0
 
@@ -157,7 +166,7 @@ def _embedding(
     if dtype not in FLOATS:
         raise TypeError(f"low_bit_embedding: expected the dtype bfloat16, float16 or float32, got {dtype}")
     y = codes.new_empty((*ids.shape, columns), dtype=dtype)
-    launch("dequantize", *_dense(codes, scales, zeros, offsets), ids, y, bits)
+    launch("dequantize", *dense_planes(codes, scales, zeros, offsets), ids, y, bits)
     return y
 
 
@@ -177,19 +186,19 @@ def _second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (low_bit_linear(grad, *ctx.saved_tensors, None, ctx.bits),)
 
 
-_PLANES = "Tensor codes, Tensor scales, Tensor? zeros, Tensor? offsets"
+PLANES_SCHEMA = "Tensor codes, Tensor scales, Tensor? zeros, Tensor? offsets"
 low_bit_linear = define(
-    f"low_bit_linear(Tensor x, {_PLANES}, Tensor? order, Tensor? bias, int bits) -> Tensor",
+    f"low_bit_linear(Tensor x, {PLANES_SCHEMA}, Tensor? order, Tensor? bias, int bits) -> Tensor",
     _linear,
     save=_save,
     backward=_backward,
 )
 _linear_backward = define(
-    f"low_bit_linear_backward(Tensor grad, {_PLANES}, Tensor? order, int bits) -> Tensor",
+    f"low_bit_linear_backward(Tensor grad, {PLANES_SCHEMA}, Tensor? order, int bits) -> Tensor",
     _input_gradient,
     save=_save,
     backward=_second_backward,
 )
 low_bit_embedding = define(
-    f"low_bit_embedding(Tensor ids, {_PLANES}, int bits, ScalarType dtype) -> Tensor", _embedding
+    f"low_bit_embedding(Tensor ids, {PLANES_SCHEMA}, int bits, ScalarType dtype) -> Tensor", _embedding
 )

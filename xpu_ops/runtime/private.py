@@ -248,3 +248,5 @@ EXPERTS_GATE = "_apply_gate"  # the method that transformers 5's batched experts
 EXPERTS_IMPLEMENTATION = "_experts_implementation"  # on the config
 HAS_ADAPTER = "_hf_peft_config_loaded"  # on a model whose `save_pretrained` writes only its adapter
 COMPILES_ANYWHERE = "_compile_all_devices"  # on transformers' CompileConfig
+EXPERTS_NORM = "_apply_post_expert_norm"  # the method of experts that have `has_post_expert_norm`
+IS_EXPERT_PARALLEL = "_is_expert_parallel"  # on experts of which each process holds some

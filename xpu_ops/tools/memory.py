@@ -18,8 +18,9 @@ BitsOf = Callable[[MatrixParameter], float | None]  # a weight's bits with its s
 
 
 def weight_bytes(empty_model: Any, dtype: torch.dtype, bits_of: BitsOf) -> int:
-    vectors = sum(parameter.numel() for parameter in empty_model.parameters() if parameter.dim() < 2)
-    bits = sum(m.parameter.numel() * (bits_of(m) or 8 * dtype.itemsize) for m in find_matrices(empty_model))
+    matrices = find_matrices(empty_model)
+    vectors = sum(x.numel() for x in empty_model.parameters()) - sum(m.parameter.numel() for m in matrices)
+    bits = sum(m.parameter.numel() * (bits_of(m) or 8 * dtype.itemsize) for m in matrices)
     return int(bits / 8) + vectors * dtype.itemsize
 
 

@@ -1,12 +1,13 @@
 """The one form of a low-bit matrix, which every format is turned into and every kernel reads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.low_bit import BLOCK, GROUP_STEP, check_planes, low_bit_embedding
+from ..ops.experts import check_stack
+from ..ops.low_bit import BLOCK, GROUP_STEP, Planes, check_planes, low_bit_embedding
 
 # Weights that are converted at once. The CPU's stay in its cache; a GPU's hide the cost of each launch.
 _CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 24
@@ -43,7 +44,7 @@ class LowBitMatrix(nn.Module):
         order: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.shape = torch.Size(check_planes("LowBitMatrix", (codes, scales, zeros, offsets), order, bits))
+        self.shape = torch.Size(self._checked_shape((codes, scales, zeros, offsets), order, bits))
         self.bits, self.dtype = bits, scales.dtype
         if zeros is not None and bool((zeros == middle(bits)).all()):
             zeros = None
@@ -53,9 +54,13 @@ class LowBitMatrix(nn.Module):
         for name, plane in planes.items():
             self.register_buffer(name, plane if plane is None else plane.contiguous())
 
+    @staticmethod
+    def _checked_shape(planes: Planes, order: Tensor | None, bits: int) -> tuple[int, ...]:
+        return check_planes("LowBitMatrix", planes, order, bits)
+
     @property
     def group_size(self) -> int:
-        return self.shape[1] // self.scales.shape[1]
+        return self.shape[-1] // self.scales.shape[-1]
 
     def rows(self, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         y = low_bit_embedding(ids, self.codes, self.scales, self.zeros, self.offsets, self.bits, dtype or self.dtype)
@@ -85,6 +90,42 @@ class LowBitMatrix(nn.Module):
 
         self.dtype = fn(self.codes.new_empty(0, dtype=self.dtype)).dtype
         return super()._apply(move, recurse)
+
+
+class LowBitStack(LowBitMatrix):
+    """The matrices of a layer's experts, [E, N, K]. Each plane has a leading axis of experts, and there is no `order`."""
+
+    @staticmethod
+    def _checked_shape(planes: Planes, order: Tensor | None, bits: int) -> tuple[int, ...]:
+        if order is not None:
+            raise ValueError("LowBitStack: expected columns in their own order")
+        return check_stack("LowBitStack", planes, bits)
+
+    @classmethod
+    def of(cls, parts: Iterable[LowBitMatrix], experts: int, rows: int) -> "LowBitStack":
+        """Of matrices that are stored alike, and whose rows, in turn, are the stack's. It holds one at a time."""
+        planes: dict[str, Tensor] = {}
+        first = 0
+        for part in parts:
+            for name, piece in part.named_buffers():
+                if name not in planes:  # only zeros may be missing from some parts
+                    planes[name] = piece.new_full((experts * rows, piece.shape[1]), middle(part.bits))
+                planes[name][first : first + len(piece)] = piece
+            first += part.shape[0]
+        return cls(part.bits, **{name: plane.unflatten(0, (experts, rows)) for name, plane in planes.items()})
+
+    def part(self, expert: int, rows: slice = slice(None)) -> LowBitMatrix:
+        """Shares the stack's memory."""
+        return LowBitMatrix(self.bits, **{name: plane[expert, rows] for name, plane in self.named_buffers()})
+
+    def rows(self, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Rows are numbered through all experts."""
+        planes = (x if x is None else x.flatten(0, 1) for x in (self.codes, self.scales, self.zeros, self.offsets))
+        return low_bit_embedding(ids, *planes, self.bits, dtype or self.dtype)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        experts, rows, _ = self.shape
+        return self.rows(torch.arange(experts * rows, device=self.codes.device).view(experts, rows), dtype)
 
 
 def middle(bits: int) -> int:

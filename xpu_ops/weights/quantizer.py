@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .form import LowBitMatrix, by_pieces, middle, pack
+from .form import LowBitMatrix, LowBitStack, by_pieces, middle, pack, row_pieces
 
 # The codes, of -8 to 7, at which a 4-bit group's largest weight is tried. Q4_0 always takes -8.
 _PEAK_CODES = (-8.0, -8.9, -8.6, -8.3, -7.7, -7.4, -7.1, -6.8, 7.3, 6.9)
@@ -14,6 +14,22 @@ def quantize_matrix(
 ) -> LowBitMatrix | None:
     """The matrix of `weight.to(device, dtype)`, without that copy. None if a weight is not finite."""
     dtype = dtype or weight.dtype
+    planes = _planes(weight, bits, group_size, device, dtype)
+    return LowBitMatrix(bits, **planes).to(dtype) if planes["scales"].isfinite().all() else None
+
+
+def quantize_stack(
+    weight: Tensor, bits: int, group_size: int, device: torch.device, dtype: torch.dtype
+) -> LowBitStack | None:
+    """As `quantize_matrix`, for `weight` [E, N, K] with any strides."""
+    experts, rows, columns = weight.shape
+    pieces = (weight[part].to(device).flatten(0, 1) for part in row_pieces(experts, rows * columns, device))
+    planes = (_planes(piece, bits, group_size, device, dtype) for piece in pieces)
+    stack = LowBitStack.of((LowBitMatrix(bits, **each) for each in planes), experts, rows)
+    return stack.to(dtype) if stack.scales.isfinite().all() else None
+
+
+def _planes(weight: Tensor, bits: int, group_size: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
     # A library that loads the saved model in the weights' dtype then keeps the scales exact.
     scale_dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
 
@@ -26,8 +42,7 @@ def quantize_matrix(
         codes = _nearest(groups / _nonzero(scales.float()), bits).add_(middle(bits)).to(torch.uint8)
         return {"codes": pack(codes.view(rows.shape), bits), "scales": scales.view(rows.shape[0], -1)}
 
-    planes = by_pieces(convert, weight.detach(), device)
-    return LowBitMatrix(bits, **planes).to(dtype) if planes["scales"].isfinite().all() else None
+    return by_pieces(convert, weight.detach(), device)
 
 
 def _searched_scales(groups: Tensor, peak: Tensor) -> Tensor:

@@ -41,8 +41,11 @@ class ReadOnlyWeight(Tensor):
         return weight
 
     @classmethod
-    def of(cls, matrix: LowBitMatrix) -> "ReadOnlyWeight":
-        weight = cls(matrix.dequantize, matrix.shape, dtype=matrix.dtype, device=matrix.codes.device)
+    def of(cls, matrix: LowBitMatrix, is_transposed: bool = False) -> "ReadOnlyWeight":
+        *leading, rows, columns = matrix.shape
+        shape = torch.Size((*leading, columns, rows)) if is_transposed else matrix.shape
+        read = (lambda: matrix.dequantize().mT.contiguous()) if is_transposed else matrix.dequantize
+        weight = cls(read, shape, dtype=matrix.dtype, device=matrix.codes.device)
         weight.matrix = matrix
         vars(weight)[private.IS_PARAMETER] = True
         return weight
@@ -50,6 +53,8 @@ class ReadOnlyWeight(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if func is torch.ops.aten.set_.source_Tensor and args[0] is args[1]:  # as a parametrization begins
+            return args[0]
         for index, argument in enumerate(private.schema_of(func).arguments):
             if argument.alias_info and argument.alias_info.is_write:
                 written = args[index] if index < len(args) else kwargs.get(argument.name)

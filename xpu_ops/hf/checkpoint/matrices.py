@@ -7,17 +7,20 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from ...ops.checks import FLOATS
-from ...weights.form import LowBitMatrix
+from ...weights.experts import make_experts_low_bit
+from ...weights.form import LowBitMatrix, LowBitStack
 from ...weights.layers import UNQUANTIZED, accept_low_bit_state, is_transposed, make_low_bit
+from ..experts import is_experts, is_stack, stack_obstacle
 from ..facts import Facts
 from ..fallback import is_ordinary
 from ..forms import Unmatched
 from ..patching import unpatch
 from ..probe import embedding
 from ..swap import form_of
-from .routers import is_router
+from .routers import is_recurrent_gate, is_router
 
 _ROUTES = "it routes tokens to experts"
+_GATES = "it gates a recurrent state"
 _IS_RESCALED = "the model's own code rescales it in place"
 _RESCALED = ("attention.output", "feed_forward.value")  # in RWKV's blocks
 
@@ -43,24 +46,33 @@ class MatrixParameter:
     def parameter(self) -> Tensor:
         return self.owner.get_parameter(self.key)
 
+    @property
+    def is_stack(self) -> bool:
+        """Whether it holds a matrix for each expert."""
+        return is_stack(self.owner, self.key)
+
     def as_rows(self, weight: Tensor) -> Tensor:
-        """Values for the parameter as [outputs, inputs]."""
-        return weight.T if is_transposed(type(self.owner)) else weight
+        """Values for the parameter as [outputs, inputs], or a stack of such."""
+        flips = self.owner.is_transposed if self.is_stack else is_transposed(type(self.owner))
+        return weight.mT if flips else weight
 
     def replace(self, matrix: LowBitMatrix) -> None:
         for owner in dict.fromkeys(self.owners.values()):
             unpatch(owner)
-            make_low_bit(owner, matrix)
+            if isinstance(matrix, LowBitStack):
+                make_experts_low_bit(owner, self.key, matrix)
+            else:
+                make_low_bit(owner, matrix)
 
     def leave(self, reason: str) -> None:
         for owner in self.owners.values():
             vars(owner)[UNQUANTIZED] = reason
-            if reason in (_ROUTES, _IS_RESCALED):  # which state dicts of format 2 may hold in low bits
+            if reason in (_ROUTES, _GATES, _IS_RESCALED):  # which state dicts of format 2 may hold in low bits
                 accept_low_bit_state(owner)
 
 
 def find_matrices(model: nn.Module, skip: Iterable[str] = ()) -> list[MatrixParameter]:
-    """Each parameter of two or more dimensions, once."""
+    """Each parameter of two or more dimensions, once, but for the biases of experts."""
     modules = dict(model.named_modules(remove_duplicate=False))
     for pattern in skip:
         if not any(_is_within(name, pattern) for name in modules):
@@ -74,7 +86,7 @@ def find_matrices(model: nn.Module, skip: Iterable[str] = ()) -> list[MatrixPara
     found: dict[int, MatrixParameter] = {}
     for name, module in modules.items():
         for key, parameter in module.named_parameters(recurse=False):
-            if parameter.dim() < 2:
+            if parameter.dim() < 2 or (is_experts(module) and key.endswith("_bias")):
                 continue
             matrix = found.setdefault(id(parameter), MatrixParameter(key))
             matrix.owners[name] = module
@@ -92,6 +104,8 @@ def find_matrices(model: nn.Module, skip: Iterable[str] = ()) -> list[MatrixPara
                 matrix.exemption = "it is no table of tokens"
             elif is_router(name, modules):
                 matrix.exemption = _ROUTES
+            elif is_recurrent_gate(name, modules):
+                matrix.exemption = _GATES
             elif name.endswith(_RESCALED) and type(modules[".".join(parts[:-2])]).__name__ == "RwkvBlock":
                 matrix.exemption = _IS_RESCALED
     return list(found.values())
@@ -123,7 +137,10 @@ def _ask(module: nn.Module, getter: str) -> object:
 
 def _obstacle(module: nn.Module, key: str, parameter: Tensor) -> str | None:
     is_linear = type(module) is nn.Linear or is_transposed(type(module))
-    if key != "weight" or not (is_linear or isinstance(module, nn.Embedding)):
+    if is_stack(module, key):
+        if reason := stack_obstacle(module):
+            return reason
+    elif key != "weight" or not (is_linear or isinstance(module, nn.Embedding)):
         return "it has code of its own" if isinstance(module, nn.Linear) else "it is no linear layer"
     if not is_ordinary(parameter):
         return f"its weight is a {type(parameter).__name__}"
@@ -133,7 +150,7 @@ def _obstacle(module: nn.Module, key: str, parameter: Tensor) -> str | None:
         return "it is empty"
     if "forward" in vars(module):
         return "something else has replaced its forward"
-    if not is_linear and not form_of(module):
+    if isinstance(module, nn.Embedding) and not form_of(module):
         try:
             embedding.recognize(module, Facts())
         except Unmatched as reason:

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from ...ops.checks import check_integer
 from ...ops.low_bit import BITS, GROUP_STEP
+from ...weights.experts import LowBitExperts, make_experts_ordinary
 from ...weights.form import LowBitMatrix, misfit
 from ...weights.layers import UNQUANTIZED, LowBitLayer, forget_quantization, make_ordinary
-from ...weights.quantizer import quantize_matrix
+from ...weights.quantizer import quantize_matrix, quantize_stack
 from ..patching import patch, require_module
 from ..saving import restore_saving, take_over_saving
-from ..swap import form_of
+from ..swap import form_of, plan_unpatch
 from .matrices import MatrixParameter, find_matrices
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -47,7 +48,9 @@ class Recipe:
         return self.table_bits if matrix.is_table else self.bits
 
     def _reason_to_leave(self, matrix: MatrixParameter) -> str | None:
-        return matrix.obstacle or matrix.exemption or misfit(matrix.as_rows(matrix.parameter).shape[1], self.group_size)
+        return (
+            matrix.obstacle or matrix.exemption or misfit(matrix.as_rows(matrix.parameter).shape[-1], self.group_size)
+        )
 
     def apply(self, matrix: MatrixParameter, weight: Tensor, device: torch.device) -> bool:
         """Gives the matrix's layers `weight` in low bits, on `device`. Where it cannot, it notes why."""
@@ -55,8 +58,8 @@ class Recipe:
         if not reason and weight.is_meta:
             reason = "its weight is on the meta device"
         if not reason:
-            bits = self._bits(matrix)
-            if rounded := quantize_matrix(matrix.as_rows(weight), bits, self.group_size, device, dtype):
+            bits, rounding = self._bits(matrix), quantize_stack if matrix.is_stack else quantize_matrix
+            if rounded := rounding(matrix.as_rows(weight), bits, self.group_size, device, dtype):
                 matrix.replace(rounded)
                 return True
         matrix.leave(reason or "it holds NaN or infinity")
@@ -64,7 +67,7 @@ class Recipe:
 
 
 def quantize(model: Model, bits: int = 4, *, group_size: int = 32, skip: Iterable[str] | str = ()) -> Model:
-    """Round the linear layers of `model` to low bits, in place, and patch it. It needs no calibration data.
+    """Round the linear layers and the experts of `model` to low bits, in place, and patch it. It needs no calibration data.
 
     The head and the embedding take 8 bits, and stay tied. A matrix that cannot be quantised stays as it is, and
     `patch(model)` reports why. One that is low-bit already is not rounded again.
@@ -134,6 +137,12 @@ def dequantize(model: Model) -> Model:
     with torch.inference_mode(False), torch.no_grad():
         for layers in tied.values():
             make_ordinary(layers, requires_grad)
+        for experts in [module for module in model.modules() if isinstance(module, LowBitExperts)]:
+            if form := form_of(experts):
+                plan_unpatch(experts).apply()
+            make_experts_ordinary(experts, requires_grad)
+            if form:
+                patch(experts, ops=form.op)
     if any(map(form_of, model.modules())):
         for layer in chain(*tied.values()):
             if isinstance(layer, nn.Embedding):

@@ -1,9 +1,11 @@
-"""Finding the linear layers that choose experts. Rounding them would send tokens to other experts."""
+"""Finding the linear layers that choose experts or gate a recurrent state, which are small and do not bear rounding."""
 
 import re
 from collections.abc import Iterator
 
 from torch import nn
+
+from ...weights.form import LowBitStack
 
 _NAMES = ("gate", "router", "shared_expert_gate")
 _CLASS = re.compile(r"(Router|Gating)$")
@@ -33,3 +35,13 @@ def _expert_counts(block: nn.Module) -> Iterator[int]:
             if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
                 yield len(child)
             yield from (len(stack) for stack in child.parameters(recurse=False) if stack.dim() == 3)
+            yield from (stack.shape[0] for stack in child.children() if isinstance(stack, LowBitStack))
+
+
+def is_recurrent_gate(name: str, modules: dict[str, nn.Module]) -> bool:
+    """Beside a short convolution, with an output or two for each head. A state's decay compounds its error."""
+    layer, block = modules[name], modules[name.rpartition(".")[0]]
+    outputs, inputs = getattr(layer, "out_features", 0), getattr(layer, "in_features", 0)
+    if not (0 < outputs < inputs and any(isinstance(child, nn.Conv1d) for child in block.children())):
+        return False
+    return any(outputs in (each.numel(), 2 * each.numel()) for each in block.parameters(recurse=False))

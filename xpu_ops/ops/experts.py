@@ -1,0 +1,193 @@
+"""Matmuls of many tokens, sorted by expert, with a stack of low-bit matrices. weights/form.py describes the planes.
+
+Where torch has a grouped matmul, nothing waits for the device. Elsewhere the host reads how many tokens each expert
+has, and multiplies for one expert at a time.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .checks import INDICES, check_tensor, shape_error
+from .embedding import embedding
+from .low_bit import PLANES_SCHEMA, Planes, check_planes, dense_planes, has_values, multiply, multiply_back
+from .operator import Launch, define
+
+# Of dequantised weights. Each band reads all of x again, so there should be few: Qwen3.6-35B-A3B's largest stack is two.
+_BAND_BYTES = 512 << 20
+_BAND_STEP = 128  # rows: whole tiles for torch's matmul
+_MAX_GROUPS, _ROW_STEP = 1023, 8  # what torch's grouped matmul takes
+
+
+def check_stack(op: str, planes: Planes, bits: int) -> tuple[int, int, int]:
+    """Returns the experts, and the rows and columns of each one's matrix."""
+    codes = planes[0]
+    check_tensor(op, "codes", codes, (torch.uint8,))
+    if codes.dim() != 3 or codes.shape[0] == 0:
+        raise shape_error(op, "codes", "[experts, rows, bytes]", codes)
+    for name, plane in zip(("scales", "zeros", "offsets"), planes[1:], strict=True):
+        if plane is not None and plane.shape[:-1] != codes.shape[:-1]:
+            raise shape_error(op, name, f"[{codes.shape[0]}, {codes.shape[1]}, groups]", plane)
+    return codes.shape[0], *check_planes(op, _of_expert(planes, 0), None, bits)
+
+
+def _of_expert(planes: Planes, expert: int) -> Any:
+    return tuple(plane if plane is None else plane[expert] for plane in planes)
+
+
+@functools.cache
+def _has_grouped_matmul(device: torch.device, dtype: torch.dtype) -> bool:
+    """On other devices, and in other dtypes, torch's is itself a loop that waits."""
+    if device.type != "cuda" or dtype != torch.bfloat16 or not hasattr(functional, "grouped_mm"):
+        return False
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def _is_grouped(x: Tensor, codes: Tensor) -> bool:
+    return _has_grouped_matmul(x.device, x.dtype) and len(codes) <= _MAX_GROUPS and codes.shape[1] % _ROW_STEP == 0
+
+
+def _starts(experts: Tensor, count: int) -> Tensor:
+    """int32 [count + 1]: the first token of each expert, and the end of the last one's."""
+    numbers = torch.arange(count + 1, dtype=experts.dtype, device=experts.device)
+    return torch.searchsorted(experts.contiguous(), numbers, out_int32=True)
+
+
+def _runs(experts: Tensor, count: int) -> Iterator[tuple[int, slice]]:
+    """Each chosen expert, with its tokens. It waits for the device."""
+    starts = _starts(experts, count).tolist()
+    if starts[0] > 0 or starts[-1] < len(experts):
+        got = int(experts[0 if starts[0] else -1])
+        raise IndexError(f"low_bit_experts: expected experts in [0, {count}), got {got}")
+    return ((expert, slice(*run)) for expert, run in enumerate(itertools.pairwise(starts)) if run[0] < run[1])
+
+
+def _bands(
+    launch: Launch, experts: Tensor, planes: Planes, bits: int, like: Tensor
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """The same rows of every chosen expert, [E, n, K] in `like`'s dtype, with the end of each expert's tokens.
+
+    Each band overwrites the one before. To take some experts at a time, the host would have to know their tokens.
+    """
+    count, rows, columns = *planes[0].shape[:2], planes[0].shape[2] * 8 // bits
+    most = max(1, _BAND_BYTES // (count * columns * like.element_size() * _BAND_STEP))
+    steps = -(-rows // _BAND_STEP)
+    height = min(rows, -(-steps // -(-steps // most)) * _BAND_STEP)  # even bands
+    buffer, starts = like.new_empty(count * height * columns), _starts(experts, count)
+    for first in range(0, rows, height):
+        band = buffer[: count * min(height, rows - first) * columns].view(count, -1, columns)
+        launch("dequantize_experts", *planes, experts, starts, band, bits, first)
+        yield slice(first, first + height), band, starts[1:]
+
+
+def _linear(
+    launch: Launch,
+    x: Tensor,
+    experts: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    offsets: Tensor | None,
+    bias: Tensor | None,
+    bits: int,
+) -> Tensor:
+    op = "low_bit_experts"
+    count, rows, columns = check_stack(op, (codes, scales, zeros, offsets), bits)
+    check_tensor(op, "x", x)
+    check_tensor(op, "experts", experts, INDICES)
+    if x.dim() != 2 or x.shape[1] != columns:
+        raise shape_error(op, "x", f"[tokens, {columns}]", x)
+    if experts.shape != x.shape[:1]:
+        raise shape_error(op, "experts", f"[{x.shape[0]}]", experts)
+    if x.device != codes.device:
+        raise ValueError(f"{op}: expected x on {codes.device}, got it on {x.device}")
+    if bias is not None:
+        check_tensor(op, "bias", bias)
+        if bias.shape != (count, rows):
+            raise shape_error(op, "bias", f"[{count}, {rows}]", bias)
+        bias = bias.detach().to(x.dtype)
+    y = x.new_empty((x.shape[0], rows))
+    if not has_values(y):
+        return y
+    planes = dense_planes(codes, scales, zeros, offsets)
+    if not _is_grouped(x, codes):
+        for expert, run in _runs(experts, count):
+            multiply(launch, x[run], _of_expert(planes, expert), None if bias is None else bias[expert], bits, y[run])
+        return y
+    x = _aligned(x)
+    for part, band, ends in _bands(launch, experts, planes, bits, x):
+        product = functional.grouped_mm(x, band.mT, offs=ends)
+        if bias is not None:
+            torch.add(product, embedding(experts, bias[:, part]), out=y[:, part])
+        elif band.shape[1] < rows:
+            y[:, part] = product
+        else:
+            return product
+    return y
+
+
+def _aligned(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _input_gradient(
+    launch: Launch,
+    grad: Tensor,
+    experts: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    offsets: Tensor | None,
+    bits: int,
+) -> Tensor:
+    result = grad.new_empty((grad.shape[0], codes.shape[2] * 8 // bits))
+    if not has_values(result):
+        return result
+    planes = dense_planes(codes, scales, zeros, offsets)
+    if not _is_grouped(grad, codes):
+        for expert, run in _runs(experts, len(codes)):
+            multiply_back(launch, grad[run], _of_expert(planes, expert), bits, result[run])
+        return result
+    grad, total = _aligned(grad), torch.zeros_like(result, dtype=torch.float32)
+    for part, band, ends in _bands(launch, experts, planes, bits, grad):
+        total += functional.grouped_mm(grad[:, part], band, offs=ends)
+    return result.copy_(total)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """The experts and the planes alone: no input, and no dequantised weights."""
+    ctx.bits = inputs[-1]
+    ctx.save_for_backward(*inputs[1:6])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    experts, codes, *_ = saved = ctx.saved_tensors
+    x_grad = _linear_backward(grad, *saved, ctx.bits) if ctx.needs_input_grad[0] else None
+    bias_grad = None
+    if ctx.needs_input_grad[6]:  # as a matmul, whose sums are in fp32 and repeat bit for bit
+        bias_grad = (torch.arange(codes.shape[0], device=grad.device)[:, None] == experts).to(grad.dtype) @ grad
+    return x_grad, None, None, None, None, None, bias_grad
+
+
+def _second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    return (low_bit_experts(grad, *ctx.saved_tensors, None, ctx.bits),)
+
+
+# y[i] = x[i] @ stack[experts[i]].T + bias[experts[i]], where `experts` is sorted.
+low_bit_experts = define(
+    f"low_bit_experts(Tensor x, Tensor experts, {PLANES_SCHEMA}, Tensor? bias, int bits) -> Tensor",
+    _linear,
+    save=_save,
+    backward=_backward,
+)
+_linear_backward = define(
+    f"low_bit_experts_backward(Tensor grad, Tensor experts, {PLANES_SCHEMA}, int bits) -> Tensor",
+    _input_gradient,
+    save=_save,
+    backward=_second_backward,
+)
