@@ -2,19 +2,24 @@
 
 import argparse
 import json
+import re
 from unittest import mock
 
 import pytest
 import torch
+import transformers
 
 import xpu_ops
-from tests.hf.tiny import tokens
+from tests.hf.tiny import tiny_config, tokens
 from tests.support import CPU
 from xpu_ops import cli
 from xpu_ops.hf.checkpoint.quantizing import Recipe
+from xpu_ops.hf.experts import is_experts
+from xpu_ops.tools import memory
 from xpu_ops.tools.bench import decode as bench_decode
-from xpu_ops.tools.bench import llamas
+from xpu_ops.tools.bench import llamas, shapes, traffic
 from xpu_ops.tools.bench.int4_peer import use_torch_int4
+from xpu_ops.tools.bench.random_weights import random_model, with_random_lora, without_matrices
 
 SIZES = (2, 128, 256, 4, 2, 256)
 
@@ -46,11 +51,11 @@ def test_it_counts_what_a_step_reads_and_survives_a_peer(device, tmp_path, capsy
     with mock.patch.object(bench_decode, "measure", measure):
         results = bench(device, tmp_path, "--dtype", "float32", "--rows", "2")
     layer, cache = 2 * 128 * 128 + 2 * 64 * 128 + 3 * 256 * 128 + 2 * 128, 2 * 64 * 6
-    frequencies = results["stock"]["token_bytes"] - 4 * (2 * layer + 128 + 256 * 128 + 2 * 2 * cache)
+    frequencies = results["stock"]["token_bytes"] - 4 * (2 * layer + 128 + (256 + 2) * 128 + 2 * 2 * cache)
     assert frequencies in (64, 128) and results["xpu_ops"]["token_bytes"] == results["stock"]["token_bytes"]
     assert results["stock, compiled"] == "did not run: RuntimeError: no compiler"
     out = capsys.readouterr().out
-    assert "of limit" in out and "not on the plan" not in out
+    assert "of limit" in out and re.search(r"\(on the plan: .* launches.*, \d+\.\d a layer\)", out)
 
 
 @pytest.mark.slow
@@ -88,3 +93,52 @@ def test_on_xpu_the_compiled_peer_is_compiled_by_any_transformers():
     ):
         model.generate(tokens(), max_new_tokens=2, **options)
     assert compiled.called
+
+
+def require(shape):
+    if transformers.__version__.startswith("4."):
+        pytest.skip("its experts are MLPs, and it lacks most of these types")
+    return shapes.FAMILIES[shape][0]
+
+
+@pytest.mark.parametrize(
+    ("shape", "gigabytes"), list(zip(shapes.FAMILIES, (6.1, 20, 17.5, 12.3, 7.2, 14.6), strict=True))
+)
+def test_what_each_shape_takes_in_4_bits(shape, gigabytes):
+    require(shape)
+    model = without_matrices(shapes.config_of(shape), torch.bfloat16)
+    assert 0.95 < memory.weight_bytes(model, torch.bfloat16, Recipe(4).bits_of) / 1e9 / gigabytes < 1.05
+
+
+@pytest.mark.parametrize("shape", ["qwen3.6-35b-a3b", "qwen3-30b-a3b", "gpt-oss-20b", "gemma-4-26b-a4b"])
+def test_random_routers_spread_their_choices(shape, device):
+    extra = {"enable_moe_block": True, "hidden_size_per_layer_input": 0} if "gemma" in shape else {}
+    config = tiny_config(require(shape), num_hidden_layers=12, layer_types=None, hidden_size=128, **extra)
+    model, counts = random_model(config, torch.float16, device, Recipe(4)), []
+    for experts in filter(is_experts, model.modules()):
+        experts.register_forward_pre_hook(lambda _, args: counts.append(args[1].flatten().bincount(minlength=4)))
+    with torch.no_grad():
+        assert model(tokens(1, 64, device)).logits.isfinite().all()
+    assert len(counts) == 12 and torch.stack(counts).float().std() < 12  # each has 32 on average; 32 is a collapse
+    assert not any(x.is_meta for x in (*model.parameters(), *model.buffers()))
+
+
+def test_a_step_reads_the_chosen_experts_and_moves_recurrent_state_twice(device):
+    model = random_model(tiny_config(require("qwen3.6-35b-a3b")), torch.float32, device, Recipe(8))
+    experts, table = 2 * 4 * 3 * 32 * 64 * 17 // 16, 128 * 64 * 17 // 16
+    others, state = traffic.weight_bytes(model) - experts - table, 4 * (2 * (96 * 4 + 2 * 16 * 16) + 2 * 32 * 10)
+    assert traffic.step_bytes(model, 1, 10) == others + experts // 2 + table // 128 + state
+    assert traffic.step_bytes(model, 2, 10) == others + experts * 3 // 4 + table // 64 + 2 * state
+
+
+def test_another_family_with_an_adapter(device, tmp_path, capsys):
+    pytest.importorskip("peft")
+    config = tiny_config(require("qwen3.6-35b-a3b"))
+    model, ids = random_model(config, torch.float32, device, Recipe(4)), tokens(device=device)
+    plain = model(ids).logits
+    assert not torch.allclose(with_random_lora(model, 2)(ids).logits, plain, atol=1e-3)
+    assert not any(hasattr(module, "parameter_name") for module in model.modules())  # no adapter on the experts
+    with mock.patch.object(shapes, "config_of", return_value=config):
+        results = bench(device, tmp_path, "--shape", "qwen3.6-35b-a3b", "--bits", "4", "--lora", "2", "--no-peers")
+    assert results["xpu_ops"]["token_bytes"] > 0
+    assert re.search(r"a random qwen3.6-35b-a3b, \w+, with LoRA of rank 2", capsys.readouterr().out)

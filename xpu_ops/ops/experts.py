@@ -18,7 +18,7 @@ from .embedding import embedding
 from .low_bit import PLANES_SCHEMA, Planes, check_planes, dense_planes, has_values, multiply, multiply_back
 from .operator import Launch, define
 
-# Of dequantised weights. Each band reads all of x again, so there should be few: Qwen3.6-35B-A3B's largest stack is two.
+# Of dequantised weights. Each band reads all of x again, so there should be few: a stack of a 35B model is two.
 _BAND_BYTES = 512 << 20
 _BAND_STEP = 128  # rows: whole tiles for torch's matmul
 _MAX_GROUPS, _ROW_STEP = 1023, 8  # what torch's grouped matmul takes

@@ -93,7 +93,7 @@ class LowBitMatrix(nn.Module):
 
 
 class LowBitStack(LowBitMatrix):
-    """The matrices of a layer's experts, [E, N, K]. Each plane has a leading axis of experts, and there is no `order`."""
+    """The matrices of a layer's experts, [E, N, K]. Each plane has a leading axis of experts. There is no `order`."""
 
     @staticmethod
     def _checked_shape(planes: Planes, order: Tensor | None, bits: int) -> tuple[int, ...]:

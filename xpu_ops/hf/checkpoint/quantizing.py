@@ -42,9 +42,9 @@ class Recipe:
 
     def bits_of(self, matrix: MatrixParameter) -> float | None:
         """What a weight will take, with its share of a scale. None if it stays in floating point."""
-        return None if self._reason_to_leave(matrix) else self._bits(matrix) + 16 / self.group_size
+        return None if self._reason_to_leave(matrix) else self.code_bits(matrix) + 16 / self.group_size
 
-    def _bits(self, matrix: MatrixParameter) -> int:
+    def code_bits(self, matrix: MatrixParameter) -> int:
         return self.table_bits if matrix.is_table else self.bits
 
     def _reason_to_leave(self, matrix: MatrixParameter) -> str | None:
@@ -58,7 +58,7 @@ class Recipe:
         if not reason and weight.is_meta:
             reason = "its weight is on the meta device"
         if not reason:
-            bits, rounding = self._bits(matrix), quantize_stack if matrix.is_stack else quantize_matrix
+            bits, rounding = self.code_bits(matrix), quantize_stack if matrix.is_stack else quantize_matrix
             if rounded := rounding(matrix.as_rows(weight), bits, self.group_size, device, dtype):
                 matrix.replace(rounded)
                 return True
@@ -67,7 +67,7 @@ class Recipe:
 
 
 def quantize(model: Model, bits: int = 4, *, group_size: int = 32, skip: Iterable[str] | str = ()) -> Model:
-    """Round the linear layers and the experts of `model` to low bits, in place, and patch it. It needs no calibration data.
+    """Round `model`'s linear layers and experts to low bits, in place, and patch it. It needs no calibration data.
 
     The head and the embedding take 8 bits, and stay tied. A matrix that cannot be quantised stays as it is, and
     `patch(model)` reports why. One that is low-bit already is not rounded again.

@@ -4,7 +4,9 @@ import argparse
 import contextlib
 import dataclasses
 import gc
+import importlib.util
 import json
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -20,9 +22,11 @@ from ...runtime import gpu_driver, private
 from .. import info, memory, models
 from ..flags import output_file, positive
 from ..memory import free_bytes
+from . import shapes
 from .int4_peer import use_torch_int4
-from .llamas import SHAPES, empty_llama, random_llama
+from .random_weights import random_model, with_random_lora, without_matrices
 from .timer import peak_bytes, time_calls, wait
+from .traffic import step_bytes, weight_bytes
 
 OURS, PLAIN = "xpu_ops", "xpu_ops, plain launches"
 STOCK, COMPILED, INT4 = "stock", "stock, compiled", "torch's 4-bit product, compiled"
@@ -34,7 +38,7 @@ _ROUNDS, _COPY_BYTES = 3, 1 << 29
 class DecodeFigures:
     token_ms: float
     token_bytes: int
-    """That a step must read: its weights, and the cache at its mean length."""
+    """That a step must move: the weights that it reads, the KV cache at its mean length, and recurrent state."""
     first_token_ms: float
     first_call_s: float
     """What the first call takes beyond a later one."""
@@ -43,8 +47,9 @@ class DecodeFigures:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser, default_model=None)
-    parser.add_argument("--shape", choices=SHAPES, help="of the random Llama (default: 135m on cpu, else 1b)")
+    parser.add_argument("--shape", choices=shapes.NAMES, help="of the random model (default: 135m on cpu, else 1b)")
     parser.add_argument("--all-matrices", action="store_true", help="give its head and embedding --bits too, not 8")
+    parser.add_argument("--lora", type=positive, metavar="RANK", help="add a random adapter to its linear layers")
     parser.add_argument("--prompt", type=positive, default=128, metavar="N", help="tokens (default: %(default)s)")
     parser.add_argument("--tokens", type=positive, metavar="N", help="to generate (default: 32 on cpu, else 256)")
     parser.add_argument("--batch-size", "--rows", dest="rows", type=positive, default=1, metavar="N", help="default: 1")
@@ -59,12 +64,17 @@ def run(arguments: argparse.Namespace) -> None:
     if tokens < 2:
         raise ValueError("bench decode: expected at least 2 tokens, as the first comes from the prompt, got 1")
     if arguments.model and (arguments.shape or arguments.all_matrices):
-        raise ValueError("bench decode: --shape and --all-matrices are for the random Llama, not for --model")
+        raise ValueError("bench decode: --shape and --all-matrices are for a random model, not for --model")
+    if arguments.lora and not importlib.util.find_spec("peft"):
+        raise RuntimeError("bench decode: --lora needs PEFT: pip install peft")
     memory.limit_to_free(device)
     name, make = _maker(arguments, device)
+    if arguments.lora:
+        name, plain = f"{name}, with LoRA of rank {arguments.lora}", make
+        make = lambda bits: with_random_lora(plain(bits), arguments.lora)  # noqa: E731
     speed = copy_speed(device)
     setup = {"model": name, "device": info.describe(device), **info.versions(), "copy GB/s": round(speed / 1e9, 1)}
-    setup |= {key: getattr(arguments, key) for key in ("bits", "prompt", "rows", "sample")} | {"tokens": tokens}
+    setup |= {key: getattr(arguments, key) for key in ("bits", "lora", "prompt", "rows", "sample")} | {"tokens": tokens}
     print(f"{device}: {setup['device']}, torch {setup['torch']}, transformers {setup['transformers']}")
     print(f"{name}: {arguments.rows} x ({arguments.prompt} + {tokens}) tokens. A copy moves {speed / 1e9:.0f} GB/s.\n")
     print(f"{'':33}ms a token  tokens/s    GB/s of limit  first token      peak  warm-up")
@@ -93,7 +103,7 @@ def measure(model: Any, batch_size: int, prompt: int, tokens: int, **options: An
     """A token's time is that of a whole call less that of a call for one token, so it includes what a call sets up."""
     device = model.device
     ids = torch.randint(
-        3, model.config.vocab_size, (batch_size, prompt), generator=torch.Generator().manual_seed(0)
+        3, model.config.get_text_config().vocab_size, (batch_size, prompt), generator=torch.Generator().manual_seed(0)
     ).to(device)
     options |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "eos_token_id": None, "pad_token_id": 0}
 
@@ -107,7 +117,7 @@ def measure(model: Any, batch_size: int, prompt: int, tokens: int, **options: An
     first_call = seconds(tokens)
     whole, first = map(statistics.median, zip(*[(seconds(tokens), seconds(1)) for _ in range(_ROUNDS)], strict=True))
     peak = peak_bytes(lambda: seconds(2 if device.type == "cpu" else tokens), device)  # the CPU's count is slow
-    read = weight_bytes(model, in_a_step=True) + batch_size * _cache_bytes(model, prompt + tokens // 2)
+    read = step_bytes(model, batch_size, prompt + tokens // 2)
     return DecodeFigures(
         1e3 * (whole - first) / (tokens - 1), read, 1e3 * first, first_call - whole, weight_bytes(model) + peak
     )
@@ -118,24 +128,6 @@ def copy_speed(device: torch.device) -> float:
     source = torch.rand(min(_COPY_BYTES, (free_bytes(device) or 1 << 40) // 4) // 4, device=device)
     target = torch.neg(source)
     return 2e6 * source.nbytes / time_calls({"": lambda: torch.neg(source, out=target)}, device)[""].device_us
-
-
-def weight_bytes(model: Any, in_a_step: bool = False) -> int:
-    """A step reads only a row of an embedding that is not the head too."""
-
-    def tensors(module: Any) -> dict[int, int]:
-        return {id(x): x.nbytes for x in (*module.parameters(), *module.buffers())}
-
-    table = tensors(model.get_input_embeddings()).keys() - tensors(model.get_output_embeddings()).keys()
-    return sum(size for key, size in tensors(model).items() if not (in_a_step and key in table))
-
-
-def _cache_bytes(model: Any, length: int) -> int:
-    with torch.no_grad():
-        outputs = model(input_ids=torch.zeros(1, 1, dtype=torch.int64, device=model.device), use_cache=True)
-    layers = next(value for value in outputs.values() if hasattr(value, "layers")).layers
-    layers = [layer for layer in layers if getattr(layer, "keys", None) is not None]
-    return sum((x.keys.nbytes + x.values.nbytes) * min(length, getattr(x, "sliding_window", length)) for x in layers)
 
 
 def _maker(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Callable[[int | None], Any]]:
@@ -152,17 +144,20 @@ def _maker(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Ca
     if arguments.model:
         return arguments.model, loaded
     shape, dtype = arguments.shape or ("135m" if device.type == "cpu" else "1b"), source.dtype or torch.bfloat16
+    config = shapes.config_of(shape)
 
     def made(bits: int | None) -> Any:
         recipe = Recipe(bits, table_bits=bits if arguments.all_matrices else 8) if bits else None
-        needed = memory.weight_bytes(empty_llama(shape, dtype), dtype, recipe.bits_of if recipe else lambda _: None)
+        needed = memory.weight_bytes(
+            without_matrices(config, dtype), dtype, recipe.bits_of if recipe else lambda _: None
+        )
         if needed > (free := free_bytes(device) or needed):
             raise RuntimeError(
                 f"its weights take {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free: try --bits 4"
             )
-        return random_llama(shape, dtype, device, recipe)
+        return random_model(config, dtype, device, recipe)
 
-    return f"a random Llama of {shape.upper()}, {str(dtype).removeprefix('torch.')}", made
+    return f"{shapes.title_of(shape)}, {str(dtype).removeprefix('torch.')}", made
 
 
 def _contenders(
@@ -184,6 +179,9 @@ def _contenders(
     def check_plan(model: Any) -> None:
         if not (verdict := xpu_ops.patch(model).decode):
             print(f"({verdict})")
+        elif launches := re.search(r"(\d+) launches", verdict.detail):
+            layers = model.config.get_text_config().num_hidden_layers
+            print(f"({verdict}, {int(launches[1]) / layers:.1f} a layer)")
 
     def compile_anywhere(model: Any) -> None:
         """`generate` compiles by itself on a GPU, though transformers 4.57 has to be told that xpu is one."""

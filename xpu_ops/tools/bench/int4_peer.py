@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from ...hf.checkpoint.quantizing import dequantize
 from ...runtime.private import int4_matmul
-from ...weights.form import LowBitMatrix, unpack
+from ...weights.form import LowBitMatrix, LowBitStack, unpack
 from ...weights.layers import LowBitLinear
 
 
@@ -27,6 +27,8 @@ class _Int4Linear(nn.Module):
 
 def use_torch_int4(model: nn.Module) -> nn.Module:
     """The same codes and scales. torch has no such embedding or 8-bit product, so those go back to floating point."""
+    if any(isinstance(module, LowBitStack) for module in model.modules()):
+        raise NotImplementedError("torch has no 4-bit matmul for experts")
     for name, layer in list(model.named_modules()):
         if isinstance(layer, LowBitLinear) and layer.matrix.bits == 4:
             model.set_submodule(name, _Int4Linear(layer.matrix, layer.bias))
