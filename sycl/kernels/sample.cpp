@@ -113,7 +113,7 @@ inline Best highest_peak(Item item, const Combs<uint32_t>& combs, int32_t count)
 }
 
 // Hands the row's token to the next step and to the host, which gets -1 where there is no distribution to draw from.
-inline void emit(Item item, int64_t token, uint8_t* marks, int64_t* tokens, int64_t* host_tokens, int32_t* position,
+inline void emit(Item item, int64_t token, uint8_t* marks, int64_t* tokens, int64_t* host_tokens, int32_t* positions,
                  const Shape& shape) {
   const int32_t row = group_number(item);
   if (item.get_local_id(1) != 0) return;
@@ -121,14 +121,14 @@ inline void emit(Item item, int64_t token, uint8_t* marks, int64_t* tokens, int6
   tokens[row] = token < 0 ? 0 : token;
   host_tokens[row] = token;
   if (marks && uint64_t(token) < uint64_t(shape.vocabulary)) marks[int64_t(row) * shape.vocabulary + token] |= kSeen;
-  if (row == 0) *position = shape.length;
+  positions[row] = shape.length;
 }
 
 struct Greedy {
   static void run(Item item, uint32_t* all_combs, uint8_t* marks, int64_t* tokens, int64_t* host_tokens,
-                  int32_t* position, Shape shape) {
+                  int32_t* positions, Shape shape) {
     const Best best = highest_peak(item, {all_combs, group_number(item), shape.combs}, shape.combs);
-    emit(item, best.token, marks, tokens, host_tokens, position, shape);
+    emit(item, best.token, marks, tokens, host_tokens, positions, shape);
   }
 };
 
@@ -249,14 +249,14 @@ struct Draw {
   };
 
   static void run(Item item, float* scores, const float* noise, uint32_t* all_combs, uint8_t* marks, int64_t* tokens,
-                  int64_t* host_tokens, int32_t* position, Shape shape) {
+                  int64_t* host_tokens, int32_t* positions, Shape shape) {
     auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group());
     const int32_t number = group_number(item), lane = item.get_local_id(1), lanes = item.get_local_range(1);
     scores += int64_t(number) * shape.vocabulary;
     noise += int64_t(number) * shape.vocabulary;
     const Combs<uint32_t> combs(all_combs, number, shape.combs);
     const float highest = score_of(highest_peak(item, combs, shape.combs).key);
-    if (!sycl::isfinite(highest)) return emit(item, -1, marks, tokens, host_tokens, position, shape);
+    if (!sycl::isfinite(highest)) return emit(item, -1, marks, tokens, host_tokens, positions, shape);
     Row row{item, shared, combs, scores, lane, lanes, shape.combs, shape.vocabulary, highest};
 
     // One loop, so that the select's code exists once. At least k tokens reach the k-th highest peak.
@@ -283,7 +283,7 @@ struct Draw {
       const float odds = row.odds(key);
       if (odds > 0 && odds >= shape.min_p) own.offer(key_of(odds / noise[token]), token);
     });
-    emit(item, best_in_group<1>(item, own).token, marks, tokens, host_tokens, position, shape);
+    emit(item, best_in_group<1>(item, own).token, marks, tokens, host_tokens, positions, shape);
     if (!shape.writes_scores) return;
     for (int32_t token = lane; token < shape.vocabulary; token += lanes) {
       const uint32_t key = key_of(scores[token]);
@@ -320,15 +320,15 @@ struct Progress {
 struct Results {
   Output tokens;
   int64_t host_tokens;  // the address of int64s on the host that the device can write
-  Output position;      // gets Progress::cached
-  XPU_OPS_FIELDS(tokens, host_tokens, position);
+  Output positions;     // each gets Progress::cached
+  XPU_OPS_FIELDS(tokens, host_tokens, positions);
 };
 
 // `logits` is [batch, vocabulary].
 void sample(Queue& queue, const Tensor& logits, const Rules& rules, const Progress& progress, const Workspace& work,
             const Results& results) {
   const Tensor &scores = work.scores, &noise = work.noise, &marks = work.marks, &combs = work.combs;
-  const Tensor &tokens = results.tokens, &position = results.position;
+  const Tensor &tokens = results.tokens, &positions = results.positions;
   const uint32_t rows = logits.size(-2);
   if (logits.size(-1) < 1 || logits.size(-1) > 1 << kTokenBits || rows > 32) {
     throw std::invalid_argument("expected at most 32 rows of 1 to 2^24 logits, got " + std::to_string(rows) + " of " +
@@ -361,10 +361,10 @@ void sample(Queue& queue, const Tensor& logits, const Rules& rules, const Progre
   int64_t* const on_host = reinterpret_cast<int64_t*>(results.host_tokens);
   if (!noise) {
     return launch<Greedy>(queue, grid, combs.as<uint32_t>(), marks.as<uint8_t>(), tokens.as<int64_t>(), on_host,
-                          position.as<int32_t>(), shape);
+                          positions.as<int32_t>(), shape);
   }
   launch<Draw>(queue, grid, scores.as<float>(), noise.as<const float>(), combs.as<uint32_t>(), marks.as<uint8_t>(),
-               tokens.as<int64_t>(), on_host, position.as<int32_t>(), shape);
+               tokens.as<int64_t>(), on_host, positions.as<int32_t>(), shape);
 }
 XPU_OPS_EXPORT(sample);
 XPU_OPS_CONSTANT(MAX_VOCABULARY, 1 << kTokenBits);

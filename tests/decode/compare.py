@@ -69,12 +69,24 @@ def assert_same_output(got, expected):
     assert torch.equal(got.sequences, expected.sequences)
     for name in "logits", "scores":
         assert_close(torch.stack(got[name]), torch.stack(expected[name]))
-    ours, theirs = cache_of(got), cache_of(expected)
-    assert type(ours) is type(theirs) and ours.get_seq_length() == theirs.get_seq_length()
+    assert_same_cache(cache_of(got), cache_of(expected))
+
+
+def assert_same_cache(ours, theirs):
+    assert type(ours) is type(theirs) and int(ours.get_seq_length()) == int(theirs.get_seq_length())
     for a, b in zip(ours.layers, theirs.layers, strict=True):
-        assert (type(a), a.get_seq_length()) == (type(b), b.get_seq_length())
-        assert_close(a.keys, b.keys)
-        assert_close(a.values, b.values)
+        assert type(a) is type(b) and states_of(a).keys() == states_of(b).keys()
+        assert not hasattr(a, "get_seq_length") or int(a.get_seq_length()) == int(b.get_seq_length())
+        for name, state in states_of(a).items():
+            assert_close(state, states_of(b)[name])
+
+
+def states_of(layer):
+    states = {name: getattr(layer, name, None) for name in ("keys", "values")}
+    states |= {
+        (name, n): x for name in ("conv_states", "recurrent_states") for n, x in getattr(layer, name, {}).items()
+    }
+    return {name: x for name, x in states.items() if x is not None}
 
 
 def assert_planned(stock, model, inputs, **options):

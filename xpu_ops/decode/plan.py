@@ -1,4 +1,4 @@
-"""A decode step, recorded for one batch size, with the memory that its launches share."""
+"""A decode step, recorded for one number of tokens, with the memory that its launches share."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,81 +7,82 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.library import kernels
+from ..ops.attention import partials_shape
+from ..ops.tokens import Tokens
 from ..runtime.recording import Recording
-from .cache import LayerCache
+from .fuse import Fused
+from .graph import found_in, mapped
 from .sampler import Sampler
-from .steps import AttentionStep, BufferSlice, Context, EmbeddingStep, Step
+from .steps import IDS, Buffer, Constant, Context, Given, Partials, Place, Step
 
 
 class Plan:
-    """It holds the addresses of the model's matrices, and does not keep them alive. It serves one call at a time."""
+    """Its input is a flat batch of tokens on the device: `ids`, and the slots and positions in `tokens`.
 
-    def __init__(self, steps: Sequence[Step], batch_size: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._buffers = _allocate(steps, batch_size, dtype, device)
-        self.logits = self._buffers[-1]
-        self.sampler = Sampler(batch_size, self.logits.shape[1], device)
-        attentions = [step for step in steps if isinstance(step, AttentionStep)]
-        self.layers = [step.heads for step in sorted(attentions, key=lambda step: step.heads.layer)]
-        self.tables = {table for step in attentions if step.rotation for table in step.rotation[:2]}
-        widest = max(
-            step.width // step.heads.head_dim * (step.heads.head_dim + kernels.KV_SPLIT_STATISTICS)
-            for step in attentions
-        )
-        self._partials = torch.empty(
-            batch_size, kernels.KV_SPLITS_MERGED_AT_ONCE, widest, dtype=torch.float32, device=device
-        )
+    At first token i is of slot i. With `has_runs`, a slot may have several. Once it is bound, a plan holds the
+    addresses of the model's matrices, and does not keep them alive. It serves one call at a time.
+    """
+
+    def __init__(self, fused: Fused, count: int, device: torch.device, has_runs: bool = False) -> None:
+        self.needs = fused.needs
+        self.ids = torch.zeros(count, dtype=torch.int64, device=device)
+        slots = torch.arange(count, dtype=torch.int32, device=device)
+        self.tokens = Tokens(slots, torch.zeros_like(slots), has_runs)
+        self._memory = _allocate(fused.steps, fused.logits, self.ids)
+        self.logits = self._memory[fused.logits]
+        self.sampler = Sampler(self.ids, self.tokens.positions, fused.logits.width)
+        shapes = [partials_shape(count, *heads) for heads in found_in(tuple(fused.steps), Partials)]
+        self._partials = torch.empty(max(shapes, default=(0,)), dtype=torch.float32, device=device)
+        self._constants: list[Tensor] = []
         self._recording = Recording(device)
-        self._attentions: list[tuple[int, AttentionStep, list[Tensor]]] = []
-
-        def empty(*shape: int) -> Tensor:
-            return torch.empty(shape, dtype=dtype, device=device)
-
-        # Stands in until the first `bind`.
-        nothing = [empty(batch_size, heads.kv_heads, 0, heads.head_dim) for heads in self.layers]
-        caches = [LayerCache(keys, keys, 0, 1) for keys in nothing]
-        context = Context(caches, None, {table: empty(batch_size, 1, table.width).float() for table in self.tables}, 0)
-        for step, y in zip(steps, self._buffers, strict=True):
-            if isinstance(step, EmbeddingStep):
-                step.record_for(self._add, self.sampler.tokens, y)
-            elif isinstance(step, AttentionStep):
-                tensors = [*map(self._read, (step.q, step.k, step.v)), y]
-                number = self._recording.add("attention", *self._attention_arguments(step, tensors, context))
-                self._attentions.append((number, step, tensors))
-            else:
-                step.record(self._add, self._read, y)
+        self._unrecorded = [step._replace(arguments=mapped(step.arguments, _OURS, self._own)) for step in fused.steps]
+        self._movable: list[tuple[int, Step]] = []
 
     @property
     def launches(self) -> int:
         return self._recording.launches
 
     def bind(self, context: Context) -> None:
-        """The caller keeps the context's tensors alive while it replays."""
-        for number, step, tensors in self._attentions:
-            self._recording.replace(number, "attention", *self._attention_arguments(step, tensors, context))
+        """The caller keeps the context's tensors alive while it replays. A first call that raises spoils the plan."""
+
+        def arguments(step: Step) -> Any:
+            return mapped(step.arguments, Given, lambda given: given.read(context, self.tokens))
+
+        for number, step in self._movable:
+            self._recording.replace(number, step.entry, *arguments(step))
+        for step in self._unrecorded:
+            number = self._recording.add(step.entry, *arguments(step))
+            if any(found_in(step.arguments, Given)):
+                self._movable.append((number, step))
+        self._unrecorded = []
 
     def replay(self, as_graph: bool) -> None:
-        """Queues the step from the sampler's tokens, at its position, to `logits`. Only cuda has graphs."""
+        """Queues the step from the tokens to `logits`. Only cuda has graphs."""
         self._recording.replay(as_graph)
 
-    def _add(self, entry: str, first: Tensor, *arguments: object) -> None:
-        self._recording.add(entry, first, *arguments)
+    def _own(self, wanted: Place | Constant | Partials) -> Tensor:
+        if isinstance(wanted, Partials):
+            return self._partials
+        if isinstance(wanted, Constant):
+            self._constants.append(wanted.tensor.to(self.ids.device, copy=True))
+            return self._constants[-1]
+        rows = self._memory[wanted.buffer]
+        return rows.as_strided((len(rows), *wanted.shape), (rows.shape[1], *wanted.strides), wanted.offset)
 
-    def _read(self, place: BufferSlice | None) -> Any:
-        return place and self._buffers[place.step][:, place.start : place.start + place.width]
 
-    def _attention_arguments(self, step: AttentionStep, tensors: list[Tensor], context: Context) -> tuple[Tensor, ...]:
-        return step.arguments(tensors, self.sampler.position, self._partials, context)
+_OURS = (Place, Constant, Partials)
 
 
-def _allocate(steps: Sequence[Step], batch_size: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """A buffer for each step. One that no later step reads is used again, so the layers share a few."""
-    last_reader = {place.step: number for number, step in enumerate(steps) for place in step.places()}
-    free: dict[int, list[Tensor]] = defaultdict(list)
-    buffers: list[Tensor] = []
-    for number, step in enumerate(steps):
-        unused = free[step.width]
-        buffers.append(unused.pop() if unused else torch.empty(batch_size, step.width, dtype=dtype, device=device))
-        for done in {place.step for place in step.places() if last_reader[place.step] == number}:
-            free[steps[done].width].append(buffers[done])
-    return buffers
+def _allocate(steps: Sequence[Step], result: Buffer, ids: Tensor) -> dict[Buffer, Tensor]:
+    """Memory that no later step reads is used again, so the layers share a few buffers."""
+    used = [dict.fromkeys(place.buffer for place in found_in(step.arguments, Place)) for step in steps]
+    last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers} | {IDS: -1, result: -1}
+    free: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+    memory = {IDS: ids[:, None]}
+    for number, buffers in enumerate(used):
+        for new in (buffer for buffer in buffers if buffer not in memory):
+            unused = free[new.width, new.dtype]
+            memory[new] = unused.pop() if unused else ids.new_empty(len(ids), new.width, dtype=new.dtype)
+        for done in (buffer for buffer in buffers if last_use[buffer] == number):
+            free[done.width, done.dtype].append(memory[done])
+    return memory

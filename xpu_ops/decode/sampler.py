@@ -53,14 +53,15 @@ class _Workspace(NamedTuple):
 class _Results(NamedTuple):
     tokens: Tensor
     host_tokens: int
-    position: Tensor
+    positions: Tensor
 
 
 class Sampler:
-    def __init__(self, batch_size: int, vocabulary: int, device: torch.device) -> None:
-        self.tokens = torch.zeros(batch_size, dtype=torch.int64, device=device)
-        self.position = torch.zeros(1, dtype=torch.int32, device=device)
-        """How many tokens come before those in `tokens`."""
+    """It writes the ids and the positions of a batch's tokens, or of some: slots with other rules take another."""
+
+    def __init__(self, tokens: Tensor, positions: Tensor, vocabulary: int) -> None:
+        self.tokens, self.positions = tokens, positions
+        batch_size, device = len(tokens), tokens.device
         self._scores, self._noise = torch.empty(2, batch_size, vocabulary, dtype=torch.float32, device=device)
         self._combs = torch.empty(batch_size, 3, -(-vocabulary // kernels.COMB_TEETH), dtype=torch.int32, device=device)
         self.stream: torch.Stream | None = None
@@ -97,7 +98,7 @@ class Sampler:
     def set(self, tokens: Tensor, cached: int) -> None:
         """Takes tokens that were chosen elsewhere."""
         self.tokens.copy_(tokens)
-        self.position.fill_(cached)
+        self.positions.fill_(cached)
         self._given = tokens.tolist()
 
     def choose(self, logits: Tensor, length: int, progress: Progress, scores: Tensor | None) -> None:
@@ -111,7 +112,7 @@ class Sampler:
         work = _Workspace(
             self._scores if scores is None else scores, noise, self._marks, self._combs, scores is not None
         )
-        results = _Results(self.tokens, self._on_host.memory.data_ptr(), self.position)
+        results = _Results(self.tokens, self._on_host.memory.data_ptr(), self.positions)
         devices.launch("sample", logits, rules, progress, work, results)
         self._on_host.mark(self.stream)
         self._given = None

@@ -1,122 +1,87 @@
-"""The calls of kernels that a decode step is fused into. Each writes one new buffer, `y`."""
+"""The calls of kernels that a decode step is fused into, with placeholders for the memory that a plan supplies."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..ops.attention import KvCache, Projections, Rope, Scoring
-from ..ops.matmul import Epilogue, FusedNorm, Weights, matmul
-from ..ops.operator import Launch
-from .cache import LayerCache
-from .graph import Heads, RopeTables, Table
+from ..ops.tokens import Tokens
+from .graph import StateKey, View, dense_strides
 
 
-class BufferSlice(NamedTuple):
-    """Columns of the buffer that step number `step` writes."""
+@dataclass(eq=False)
+class Buffer:
+    """A row of `width` numbers for each token."""
 
-    step: int
-    start: int
     width: int
+    dtype: torch.dtype
+
+
+IDS = Buffer(1, torch.int64)
+
+
+class Place(NamedTuple):
+    """A part of each row of a buffer. It becomes a tensor whose first axis is the tokens."""
+
+    buffer: Buffer
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def new(cls, dtype: torch.dtype, *shape: int) -> "Place":
+        strides = dense_strides(shape)
+        return cls(Buffer(shape[0] * strides[0], dtype), 0, shape, strides)
+
+    def part(self, view: View) -> "Place":
+        """Where the view's numbers are, if its node is here."""
+        return Place(self.buffer, self.offset + view.offset, view.shape, view.strides)
+
+    def shaped(self, *shape: int) -> "Place":
+        """For a dense place."""
+        return self._replace(shape=shape, strides=dense_strides(shape))
+
+
+class Constant(NamedTuple):
+    """A tensor on the CPU, of which the plan keeps a copy on its device."""
+
+    tensor: Tensor
+
+
+class Partials(NamedTuple):
+    """Attention's scratch, for heads of this shape."""
+
+    heads: int
+    head_dim: int
 
 
 class Context(NamedTuple):
-    """What attention reads besides its own token. It moves between calls of `generate`, and when the cache grows."""
+    """What a step reads of its slots. It moves between calls of `generate`, and when a KV cache grows."""
 
-    caches: Sequence[LayerCache]
+    states: Mapping[StateKey, Any]
     mask: Tensor | None
-    """uint8 [batch, tokens]. Later tokens are all seen."""
-    tables: dict[Table, Tensor]
-    """fp32 [batch, tokens, width], from the token `first_angle`. One token's table serves every token."""
-    first_angle: int
+    """uint8 [slots, positions]. Later positions are all seen."""
+    angles: Mapping[tuple[int, int], Tensor]
+    """fp32 [rows, width] for the call and the result that an `Angles` names."""
+    angle_starts: Tensor
+    """int32 [slots]. The position p of slot s takes the row `angle_starts[s] + p`."""
+    id_shifts: Tensor
+    """int32 [slots, 1]: the model's position id, less the position."""
 
 
-Read = Callable[[BufferSlice | None], Any]  # gives a place's tensor
+class Given(NamedTuple):
+    """An argument that follows from the context and the step's tokens. Its call is recorded anew when they move."""
+
+    read: Callable[[Context, Tokens], Any]
 
 
-@dataclass
-class Step:
-    width: int
-    launches: ClassVar[int] = 1
-
-    def places(self) -> list[BufferSlice]:
-        return [value for field in fields(self) if isinstance(value := getattr(self, field.name), BufferSlice)]
-
-    def record(self, launch: Launch, read: Read, y: Tensor) -> None:
-        raise NotImplementedError
+TOKENS = Given(lambda _, tokens: tokens)
+ANGLE_STARTS = Given(lambda context, _: context.angle_starts)
 
 
-@dataclass
-class EmbeddingStep(Step):
-    matrix: Weights
-
-    def record_for(self, launch: Launch, tokens: Tensor, y: Tensor) -> None:
-        weight, scales, zeros, offsets, _, bits = self.matrix
-        if bits:
-            launch("dequantize", weight, scales, zeros, offsets, tokens, y, bits)
-        else:
-            launch("embedding", weight, tokens, y, 0, len(weight), 1.0)
-
-
-@dataclass
-class MatmulStep(Step):
-    x: BufferSlice
-    matrices: Sequence[Weights]
-    norm: FusedNorm | None = None
-    activation: str = ""
-    """With one, the second matrix is the gate's `up`."""
-    scale: float = 1.0
-    cap: float = 0.0
-    residual: BufferSlice | None = None
-
-    def record(self, launch: Launch, read: Read, y: Tensor) -> None:
-        epilogue = Epilogue(self.activation, bool(self.activation), self.scale, self.cap, read(self.residual))
-        matmul(launch, read(self.x), self.matrices, y, self.norm, epilogue)
-
-
-@dataclass
-class RowwiseStep(Step):
-    x: BufferSlice
-    norm: FusedNorm | None = None
-    order: Tensor | None = None
-    scale: float = 1.0
-    cap: float = 0.0
-    residual: BufferSlice | None = None
-
-    def record(self, launch: Launch, read: Read, y: Tensor) -> None:
-        launch("rowwise", read(self.x), y, self.norm, self.order, self.scale, self.cap, read(self.residual))
-
-
-@dataclass
-class GluStep(Step):
-    gate: BufferSlice
-    up: BufferSlice
-    activation: str
-
-    def record(self, launch: Launch, read: Read, y: Tensor) -> None:
-        launch("glu", read(self.gate), read(self.up), y, self.activation)
-
-
-@dataclass
-class AttentionStep(Step):
-    q: BufferSlice
-    k: BufferSlice
-    v: BufferSlice
-    heads: Heads
-    q_norm: FusedNorm | None
-    k_norm: FusedNorm | None
-    rotation: RopeTables | None
-    launches: ClassVar[int] = 2
-
-    def arguments(
-        self, qkvy: Sequence[Tensor], position: Tensor, partials: Tensor, context: Context
-    ) -> tuple[Any, ...]:
-        """Of the entry point `attention`."""
-        (q, k, v, y), heads, cache, rope = qkvy, self.heads, context.caches[self.heads.layer], None
-        if turn := self.rotation:
-            cos, sin = context.tables[turn.cos], context.tables[turn.sin]
-            rope = Rope(cos, sin, context.first_angle, turn.layout, turn.full_width, turn.clockwise)
-        kv = KvCache(cache.memory, cache.first_token, position, context.mask)
-        scoring = Scoring(heads.scale, heads.window, heads.cap)
-        return q, y, Projections(k, v, self.q_norm, self.k_norm), kv, rope, scoring, partials
+class Step(NamedTuple):
+    entry: str
+    arguments: tuple[Any, ...]
+    launches: int = 1

@@ -15,7 +15,8 @@ from torch import nn
 from ...decode import Unplannable
 from ...decode.plan import Plan
 from ..report import DecodeVerdict
-from .program import AngleCall, trace
+from .angles import AngleCall
+from .program import trace
 from .snapshot import Snapshot
 from .trial import NotFinite, tried_plan
 

@@ -119,7 +119,7 @@ def verdict_on(model: nn.Module) -> DecodeVerdict:
         program = trace(module)
     except Unplannable as reason:
         return DecodeVerdict(False, str(reason))
-    detail = f"at most {sum(step.launches for step in program.steps)} launches a token"
+    detail = f"at most {program.launches} launches a token"
     untried, reference = DecodeVerdict(True, f"{detail}, not yet tried on its weights"), weakref.ref(module)
 
     def tried() -> DecodeVerdict:

@@ -15,10 +15,10 @@ from ...decode.sampler import Progress
 from ...ops.matmul import MAX_TOKENS
 from ...ops.operator import is_plain
 from . import seams
+from .caches import check_cache
 from .criteria import Criteria, HostCriterion
 from .engine import Lease
 from .processors import Chooser, is_callers
-from .session import check_cache
 from .stepper import Stepper
 from .text import Text
 
@@ -97,7 +97,7 @@ def decode(
                 sampler.tokens.copy_(text.ids[:, -1])  # which a criterion may have changed
             if has_callers_code:
                 stepper.check_model()
-            runs_ahead = sampler.is_asynchronous and is_known and text.length < max_length
+            runs_ahead = sampler.is_asynchronous and is_known and text.length < min(max_length, stepper.longest_ahead)
             if runs_ahead:
                 stepper.queue(text, max_length - text.length)
             tokens = sampler.read()

@@ -58,7 +58,10 @@ def is_unchanged(processor: object, *classes: type) -> bool:
 
 
 def has_stock_update(cache_or_layer: Any) -> bool:
-    return not hasattr(cache_or_layer, "update") or _home_of(cache_or_layer.update) == "transformers.cache_utils"
+    methods = (
+        getattr(cache_or_layer, name, None) for name in ("update", "update_conv_state", "update_recurrent_state")
+    )
+    return all(_home_of(method) == "transformers.cache_utils" for method in methods if method)
 
 
 def _home_of(function: Any) -> str:

@@ -1,33 +1,20 @@
 """A plan at work on one `DynamicCache`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...decode import Unplannable
-from ...decode.cache import LayerCache, room_after
-from ...decode.graph import Heads, Table
+from ...decode.graph import Heads, StateKey
 from ...decode.plan import Plan
+from ...decode.state import KvState, RingState, Slots, State, room_after
 from ...decode.steps import Context
-from . import seams
-from .program import AngleCall, remember_angles
-
-
-def check_cache(cache: Any) -> None:
-    from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
-
-    if type(cache) is not DynamicCache:
-        raise Unplannable("it has no cache" if cache is None else f"its cache is a {type(cache).__name__}")
-    if cache.offloading:
-        raise Unplannable("its cache is offloaded")
-    if not all(seams.has_stock_update(part) for part in (cache, *cache.layers)):
-        raise Unplannable("its cache has had `update` replaced")
-    for layer in cache.layers:
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) or getattr(layer, "record_past", False):
-            raise Unplannable(f"its cache has a {type(layer).__name__} that the plan cannot fill")
+from . import caches
+from .angles import AngleCall, remember_angles
 
 
 class Session:
@@ -39,36 +26,39 @@ class Session:
     def __init__(
         self, plan: Plan, calls: list[AngleCall], cache: Any, positions: Tensor, mask: Tensor | None, steps: int
     ) -> None:
-        check_cache(cache)
-        self.length: int = cache.get_seq_length()
-        if len(cache.layers) < len(plan.layers) or not all(map(self._fits(plan), cache.layers, plan.layers)):
+        caches.check_cache(cache)
+        self._plan, self._calls, self._cache = plan, calls, cache
+        self._batch, device = slice(0, len(plan.ids)), plan.ids.device
+        self.length = caches.length_of(cache)
+        if not all(map(self._fits, plan.needs.states)):
             raise Unplannable("its cache does not have the model's shapes, dtype, device or windows")
-        self._plan, self._calls, self._layers = plan, calls, cache.layers[: len(plan.layers)]
-        self._cache, self._published = cache, self._tensors_in(cache)
-        plan.sampler.position.fill_(self.length)
-        self._first_positions = positions - self.length  # of the token 0, had they no gaps
-        self._mask = None if mask is None else mask.to(plan.logits.device).ne(0).to(torch.uint8).contiguous()
+        plan.tokens.positions.fill_(self.length)
+        self._shifts = positions - self.length
+        self._mask = None if mask is None else mask.to(device).ne(0).to(torch.uint8).contiguous()
         self._last = self.length + steps
-        self._end = self.length  # of the room in the caches
-        self._caches: list[LayerCache] = []
-        self._tables: dict[Table, Tensor] = {}
+        self._end = self.length  # of the room in the states
+        self._slots: Slots | None = None
+        self._context: Context | None = None
+        self._published = self._tensors_in_cache()
+        self._counts: Tensor | None = None
         self._is_per_token = any(call.is_per_token for call in calls)
         self._undo: Callable[[], None] | None = None
 
-    def _fits(self, plan: Plan) -> Callable[[Any, Heads], bool]:
-        batch_size, like = len(plan.logits), plan.logits
-
-        def fits(layer: Any, heads: Heads) -> bool:
-            if layer.is_sliding and (layer.sliding_window, layer.cumulative_length) != (heads.window, self.length):
+    def _fits(self, key: StateKey) -> bool:
+        form, like, tensors = self._plan.needs.states[key], self._plan.logits, caches.read(self._cache, key)
+        if any(x is None for x in tensors):
+            return False
+        if isinstance(form, Heads):
+            layer, window = self._cache.layers[key.layer], caches.window_of(self._cache, key)
+            if window and (window, layer.cumulative_length) != (form.window, self.length):
                 return False
-            shape = (batch_size, heads.kv_heads, self._kept(layer), heads.head_dim)
-            expected = (shape, like.dtype, like.device)
-            return all(x is not None and (x.shape, x.dtype, x.device) == expected for x in (layer.keys, layer.values))
-
-        return fits
-
-    def _kept(self, layer: Any) -> int:
-        return min(self.length, layer.sliding_window - 1) if layer.is_sliding else self.length
+            shape, dtype = (
+                (form.kv_heads, min(self.length, window - 1) if window else self.length, form.head_dim),
+                like.dtype,
+            )
+        else:
+            shape, dtype = form
+        return all((x.shape, x.dtype, x.device) == ((len(like), *shape), dtype, like.device) for x in tensors)
 
     def step(self, as_graph: bool) -> None:
         """Queues the next token's step. Until `commit`, nothing that the caller can see has changed for good."""
@@ -76,43 +66,51 @@ class Session:
             self._undo = remember_angles(self._calls)
         if self.length == self._end:
             self._grow()
-        elif self._is_per_token:
-            for table, angles in self._angles(1).items():
-                self._tables[table].copy_(angles)
+        elif self._is_per_token and self._context:
+            for key, angles in self._angles(1).items():
+                self._context.angles[key].copy_(angles)
+            self._context.angle_starts.copy_(self._plan.tokens.slots - self.length)
         self._plan.replay(as_graph)
 
     def commit(self) -> None:
         self.length += 1
         self._undo = None
+        if self._slots:
+            self._slots.commit(self._batch)
 
     def is_intact(self) -> bool:
         """Whether the cache still holds what we last put there."""
-        return self._tensors_in(self._cache) == self._published
+        return self._tensors_in_cache() == self._published
 
     def publish(self) -> None:
         """Brings the cache up to the last step that was committed, unless someone else has changed it."""
-        if not self.is_intact():
-            return
-        for layer, cache in zip(self._layers, self._caches, strict=False):
-            layer.keys, layer.values = cache.between(self.length - self._kept(layer), self.length)
-            if layer.is_sliding:
-                layer.cumulative_length = self.length
-        self._published = self._tensors_in(self._cache)
+        if self._slots and self.is_intact():
+            for key in self._slots.states:
+                self._hand_over(self._slots, key)
+            if self._counts is not None:
+                self._counts.fill_(self.length)
+            self._published = self._tensors_in_cache()
 
     def close(self) -> None:
         """Leaves contiguous tensors in the cache, as stock does, if there is memory for one layer's."""
         self.publish()
         if self._undo:
             self._undo()
-        self._caches, self._published = [], []
+        self._slots, self._context, self._published = None, None, []
         with contextlib.suppress(torch.OutOfMemoryError):
-            for layer in self._layers:
-                if layer.keys is not None:
-                    layer.keys, layer.values = layer.keys.contiguous(), layer.values.contiguous()
+            for key in self._plan.needs.states:
+                tensors = caches.read(self._cache, key)
+                if all(x is not None for x in tensors):
+                    caches.write(self._cache, key, [_compact(x) for x in tensors])
 
-    @staticmethod
-    def _tensors_in(cache: Any) -> list[Any]:
-        return [x is None or (x.data_ptr(), x.shape) for layer in cache.layers for x in (layer.keys, layer.values)]
+    def _hand_over(self, slots: Slots, key: StateKey) -> None:
+        caches.write(self._cache, key, slots.held(self._batch, key))
+        if key.kind == "kv" and caches.window_of(self._cache, key):
+            self._cache.layers[key.layer].cumulative_length = self.length
+
+    def _tensors_in_cache(self) -> list[Any]:
+        tensors = [x for key in self._plan.needs.states for x in caches.read(self._cache, key)]
+        return [x is None or (x.data_ptr(), x.shape) for x in tensors]
 
     def _grow(self) -> None:
         """A layer at a time, so that one alone exists twice. The cache stays whole if memory runs out."""
@@ -120,22 +118,47 @@ class Session:
         if self._last > self.length:
             room = min(room, self._last - self.length)
         self.publish()
-        self._caches, self._published = [], []
-        for layer in self._layers:
-            self._caches.append(LayerCache(layer.keys, layer.values, self.length, room))
-            layer.keys, layer.values = self._caches[-1].copies
-        self._published = self._tensors_in(self._cache)
-        angles = self._angles(1 if self._is_per_token else room)
-        self._tables = {
-            table: x.to(torch.float32, memory_format=torch.contiguous_format, copy=True) for table, x in angles.items()
-        }
-        self._plan.bind(Context(self._caches, self._mask, self._tables, self.length))
+        slots, self._slots, self._context = self._slots, None, None
+        if slots:
+            slots.reserve(room, partial(self._hand_over, slots))
+        else:
+            slots = Slots({key: self._new_state(key) for key in self._plan.needs.states}, self._batch.stop)
+            saved = partial(caches.read, self._cache)
+            slots.restore(self._batch, self.length, saved, room, partial(self._hand_over, slots))
+            self._share_counts()
+        self._slots, self._published = slots, self._tensors_in_cache()
+        rows = 1 if self._is_per_token else room
+        tables = {key: x.to(torch.float32, copy=True) for key, x in self._angles(rows).items()}
+        starts = self._plan.tokens.slots * rows - self.length
+        self._context = Context(slots.states, self._mask, tables, starts, self._shifts.int())
+        self._plan.bind(self._context)
         self._end = self.length + room
 
-    def _angles(self, count: int) -> dict[Table, Tensor]:
-        """The model's own, for the next `count` tokens."""
+    def _new_state(self, key: StateKey) -> State:
+        form, like = self._plan.needs.states[key], self._plan.logits
+        if isinstance(form, Heads):
+            return KvState(form, len(like), caches.window_of(self._cache, key), like.dtype, like.device)
+        return RingState(form.shape, len(like), 1, form.dtype, like.device)
+
+    def _share_counts(self) -> None:
+        """So that one op brings them all up to date."""
+        layers = [self._cache.layers[key.layer] for key in self._plan.needs.states if key[1:] == ("conv", 0)]
+        if layers := [layer for layer in layers if hasattr(layer, caches.COUNTER)]:
+            self._counts = torch.full((len(layers),), self.length, device=self._plan.ids.device)
+            for layer, count in zip(layers, self._counts.unbind(), strict=True):
+                setattr(layer, caches.COUNTER, count)
+
+    def _angles(self, count: int) -> dict[tuple[int, int], Tensor]:
+        """The model's own, for the next `count` tokens of each sequence in turn."""
         like = self._plan.logits
-        positions = self._first_positions + torch.arange(self.length, self.length + count, device=like.device)
+        positions = self._shifts + torch.arange(self.length, self.length + count, device=like.device)
         hidden = like.new_empty((len(like), count, 0))
-        results: Sequence[Any] = [call(hidden, positions) for call in self._calls]
-        return {t: results[t.call][t.result].narrow(-1, t.start, t.width) for t in self._plan.tables}
+        results = [call(hidden, positions) for call in self._calls]
+        return {
+            (call, result): results[call][result].flatten(0, 1).contiguous() for call, result in self._plan.needs.angles
+        }
+
+
+def _compact(x: Tensor) -> Tensor:
+    is_compact = x.is_contiguous() and x.nbytes == x.untyped_storage().nbytes()
+    return x if is_compact else x.clone(memory_format=torch.contiguous_format)

@@ -21,7 +21,7 @@ from ..swap import form_of, is_stale
 from . import seams
 
 _PLAIN = (bool, int, float, str, type(None))
-_MOST_SCALES = 4096  # elements of a tensor whose values are compared
+MOST_SCALES = 4096  # elements of a tensor whose values are compared
 _form = attrgetter("dtype", "shape")
 
 
@@ -91,9 +91,8 @@ class _Kept:
         files = {sys.modules.get(type(module).__module__) for module in modules} - {None, sys.modules["__main__"]}
         shallow: list[Mapping[str, Any]] = [*map(vars, filter(_is_detached, modules)), *map(vars, (*classes, *files))]
         attributes = [value for module in modules for value in vars(module).values()]
-        settings = [
-            x for x in attributes if type(x) in (list, dict, set) and x and not any(True for _ in _objects_in(x))
-        ]
+        own = [x for module in modules for name, x in vars(module).items() if name not in _TORCH_ATTRIBUTES]
+        settings = [x for x in own if type(x) in (list, dict, set) and not any(True for _ in _objects_in(x))]
         deep = [*settings, *(getattr(config, "__dict__", {}) for config in self.configs)]
         self.tables = [*shallow, *deep]
         self.copies = [*map(dict, shallow), *copy.deepcopy(deep, {id(x): x for x in _objects_in(deep)})]
@@ -107,7 +106,7 @@ def _bytes_of(tensors: list[Tensor]) -> list[bytes]:
     """A plan may hold the value of a scale and not its address, and a write through `.data` shows in nothing else."""
     by_device = defaultdict(list)
     for x in tensors:
-        if x.dim() <= 1 and x.is_floating_point() and x.numel() <= _MOST_SCALES and not x.is_meta:
+        if x.dim() <= 1 and x.is_floating_point() and x.numel() <= MOST_SCALES and not x.is_meta:
             by_device[x.device].append(x.detach().reshape(-1).contiguous().view(torch.uint8))
     return [bytes(torch.cat(parts).tolist()) for parts in by_device.values()]
 

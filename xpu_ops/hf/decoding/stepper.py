@@ -1,5 +1,6 @@
 """Gives the loop the logits after each token: from the plan, or from `forward` for a step that asks for more."""
 
+import math
 from typing import Any
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor
 
 from ...decode import Unplannable
 from ...runtime import private
-from . import seams
+from . import caches, seams
 from .engine import Lease, note_call
 from .session import Session
 from .text import Text
 
 # What a step's inputs may hold beside those that the plan reads: each has no bearing on one new token's logits.
 _HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "return_dict", "tokenizer"}
+_MODALITIES = "mm_token_type_ids"  # 0 for text, as each new token is
 
 
 class Stepper:
@@ -31,6 +33,9 @@ class Stepper:
         self._inputs: dict[str, Any] = {}  # of a step that the plan does not take
         self._steps_behind = 0  # of `_arguments`, which the plan does not need
         self._has_said_why = self._has_changed = False
+        # A step past the stop must not raise for a position that the model has no embedding of.
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
+        self.longest_ahead: float = limit if lease.plan.needs.looks_up_positions else math.inf
         self._take(*seams.prefill(model, ids, config, arguments))
 
     @property
@@ -39,7 +44,7 @@ class Stepper:
 
     @property
     def cached(self) -> int:
-        return self._session.length if self._session else self.cache.get_seq_length()
+        return self._session.length if self._session else caches.length_of(self.cache)
 
     @property
     def is_cache_intact(self) -> bool:
@@ -78,6 +83,7 @@ class Stepper:
                 raise Unplannable("it has changed during the call")
             positions, mask = self._read(inputs, len(ids))
             if not session:
+                positions = self._text_positions(positions, inputs.get(_MODALITIES)).expand(len(ids), 1)
                 self._session = Session(
                     self._lease.plan, self._lease.angle_calls, self.cache, positions, mask, most_steps
                 )
@@ -114,12 +120,26 @@ class Stepper:
         ids, positions, mask = (inputs.pop(name, None) for name in ("input_ids", "position_ids", "attention_mask"))
         if inputs.pop(seams.cache_name(inputs), None) is not self.cache or ids is None or ids.shape != (batch_size, 1):
             raise Unplannable("for one step, it drops its cache or takes more than one token")
-        if unknown := inputs.keys() - _HARMLESS:
+        if unknown := inputs.keys() - _HARMLESS - {_MODALITIES}:
             raise Unplannable(f"its forward gets {', '.join(sorted(unknown))}")
         if positions is None:
             positions = torch.full_like(ids, self.cached)
-        if positions.shape not in ((batch_size, 1), (1, 1)) or (
+        if positions.shape[-2:] not in ((batch_size, 1), (1, 1)) or (
             mask is not None and mask.shape != (batch_size, self.cached + 1)
         ):
             raise Unplannable("its positions or its mask are not one for each token")
-        return positions.expand(batch_size, 1), mask if self._is_padded else None
+        return positions, mask if self._is_padded else None
+
+    def _text_positions(self, positions: Tensor, modalities: Tensor | None) -> Tensor:
+        """M-RoPE's last three axes are time, height and width. For text they are equal, and an image shifts them."""
+        if modalities is not None and bool(modalities.any()):
+            raise Unplannable("its next token is no text")
+        if positions.dim() == 2:
+            return positions
+        if (
+            positions.dim() != 3
+            or self._lease.plan.needs.reads_ids
+            or not bool((positions[-3:] == positions[-1]).all())
+        ):
+            raise Unplannable("its positions have several axes that differ")
+        return positions[-1]

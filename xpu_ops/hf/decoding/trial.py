@@ -13,7 +13,8 @@ from ...decode import Unplannable
 from ...decode.plan import Plan
 from ...runtime.private import TorchDispatchMode, schema_of
 from . import seams
-from .program import Program, angles_kept
+from .angles import angles_kept
+from .program import Program
 from .session import Session
 
 # Of the logits' size. The two sides round in different places. An error below the first is no more than that, and one
@@ -37,10 +38,7 @@ def tried_plan(model: Any, program: Program, batch_size: int) -> Plan:
 
     # Later calls may be outside inference mode, and must be able to write the plan's memory.
     with torch.inference_mode(False), torch.no_grad(), angles_kept(program.angle_calls):
-        try:
-            plan = Plan(program.steps, batch_size, program.dtype, program.device)
-        except ValueError as refusal:
-            raise Unplannable(f"a kernel does not take its shapes: {refusal}") from refusal
+        plan = Plan(program.fused, batch_size, program.device)
         numbers = torch.arange(batch_size * _TOKENS, device=program.device).view(batch_size, -1)
         ids = (numbers * 37 + 11) % model.get_input_embeddings().num_embeddings
         cache, last = DynamicCache(config=model.config), ids[:, -1:]
@@ -48,7 +46,10 @@ def tried_plan(model: Any, program: Program, batch_size: int) -> Plan:
 
         plan.sampler.set(last[:, 0], _TOKENS - 1)
         session = Session(plan, program.angle_calls, copy.deepcopy(cache), torch.full_like(last, _TOKENS - 1), None, 1)
-        session.step(as_graph=True)
+        try:
+            session.step(as_graph=True)
+        except ValueError as refusal:
+            raise Unplannable(f"a kernel does not take its shapes: {refusal}") from refusal
         expected = own_step(copy.deepcopy(cache), last)
         if not expected.isfinite().all():
             raise NotFinite("its own logits are not finite")

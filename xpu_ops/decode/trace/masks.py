@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from . import Unplannable
+from .. import Unplannable
 
 
 class Masks:
-    """A batch of two rows and `length` tokens, with the new one. The second has padding, and a hole near its end."""
+    """A batch of two sequences and `length` tokens, with the new one. The second has padding, and a hole near its end."""
 
     def __init__(self, length: int) -> None:
         self.length = length
@@ -18,7 +18,7 @@ class Masks:
     def window(self, mask: object) -> int:
         """The number of last tokens that `mask` shows, or 0 for all. It must hide nothing else but the padding."""
         if not isinstance(mask, Tensor) or mask.dim() != 4 or mask.shape[0] != len(self.padding):
-            raise Unplannable("its attention takes no mask for each row")
+            raise Unplannable("its attention takes no mask for each sequence")
         address = mask.data_ptr()
         if address not in self._read:
             self._read[address] = self._window(mask), mask

@@ -1,0 +1,79 @@
+"""Where the layers of transformers' `DynamicCache` keep their states."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ...decode import Unplannable
+from ...decode.graph import StateKey
+from . import seams
+
+_LAYERS = (
+    "DynamicLayer",
+    "DynamicSlidingWindowLayer",
+    "LinearAttentionLayer",
+    "LinearAttentionAndFullAttentionLayer",
+    "LinearAttentionAndSlidingWindowAttentionLayer",
+)
+_RECURRENT = ("conv", "recurrent")
+COUNTER = "cumulative_length_linear"  # a tensor, in which some releases count a recurrent layer's tokens
+
+
+def check_cache(cache: Any) -> None:
+    from transformers import cache_utils
+
+    if type(cache) is not cache_utils.DynamicCache:
+        raise Unplannable("it has no cache" if cache is None else f"its cache is a {type(cache).__name__}")
+    if cache.offloading:
+        raise Unplannable("its cache is offloaded")
+    if not all(seams.has_stock_update(part) for part in (cache, *cache.layers)):
+        raise Unplannable("its cache has had `update` replaced")
+    check_layers(cache)
+
+
+def check_layers(cache: Any) -> None:
+    from transformers import cache_utils
+
+    known = [getattr(cache_utils, name, None) for name in _LAYERS]
+    for layer in cache.layers:
+        are_numbered = all(isinstance(_table(layer, kind), dict) for kind in _RECURRENT)
+        if type(layer) not in known or getattr(layer, "record_past", False) or not are_numbered:
+            raise Unplannable(f"its cache has a {type(layer).__name__} that the plan cannot fill")
+
+
+def length_of(cache: Any) -> int:
+    """A recurrent layer may not know it."""
+    return next((int(layer.get_seq_length()) for layer in cache.layers if hasattr(layer, "keys")), 0)
+
+
+def window_of(cache: Any, key: StateKey) -> int:
+    """Of which the layer keeps all but one token, or 0 if it keeps them all."""
+    layer = cache.layers[key.layer]
+    return layer.sliding_window if layer.is_sliding else 0
+
+
+def recurrent_keys(cache: Any) -> Iterator[StateKey]:
+    for number, layer in enumerate(cache.layers):
+        for kind in _RECURRENT:
+            yield from (StateKey(number, kind, n) for n, state in _table(layer, kind).items() if state is not None)
+
+
+def read(cache: Any, key: StateKey) -> tuple[Any, ...]:
+    """None stands for a tensor that the cache does not have."""
+    layer = cache.layers[key.layer] if key.layer < len(cache.layers) else None
+    if key.kind == "kv":
+        return getattr(layer, "keys", None), getattr(layer, "values", None)
+    return (_table(layer, key.kind).get(key.number),)
+
+
+def write(cache: Any, key: StateKey, tensors: Sequence[Tensor]) -> None:
+    layer = cache.layers[key.layer]
+    if key.kind == "kv":
+        layer.keys, layer.values = tensors
+    else:
+        (_table(layer, key.kind)[key.number],) = tensors
+
+
+def _table(layer: Any, kind: str) -> Any:
+    return getattr(layer, f"{kind}_states", {})
