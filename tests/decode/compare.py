@@ -83,9 +83,8 @@ def assert_same_cache(ours, theirs):
 
 def states_of(layer):
     states = {name: getattr(layer, name, None) for name in ("keys", "values")}
-    states |= {
-        (name, n): x for name in ("conv_states", "recurrent_states") for n, x in getattr(layer, name, {}).items()
-    }
+    for name in "conv_states", "recurrent_states":
+        states |= {(name, number): x for number, x in getattr(layer, name, {}).items()}
     return {name: x for name, x in states.items() if x is not None}
 
 

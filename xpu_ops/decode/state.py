@@ -105,7 +105,7 @@ class RingState:
         return (self.memory[slots, length % self.memory.shape[1]],)
 
     def restore(self, slots: slice, lengths: Sequence[int], tensors: Sequence[Tensor], room: int) -> None:
-        self.held(slots, lengths[slots.start])[0].copy_(*tensors)
+        self.held(slots, lengths[slots.start])[0].copy_(tensors[0])
 
     def shortest(self, slot: int, furthest: int) -> int:
         return furthest + 1 - self.memory.shape[1]

@@ -16,7 +16,7 @@ _LOWERINGS = (stateful.lower, experts.lower, matmuls.lower, light.lower)
 class Needs(NamedTuple):
     """What a context must hold."""
 
-    states: dict[StateKey, Heads | stateful.Ring]
+    states: dict[StateKey, Heads | stateful.StateForm]
     angles: set[tuple[int, int]]
     reads_ids: bool
     """Whether the step reads the model's position ids, other than for its angles."""

@@ -30,7 +30,8 @@ def lower(fuser: Fuser, node: Node) -> Place | None:
         h = fuser.alone(core.h, fuser.dtype).shaped(core.index.size, core.h.size // core.index.size)
     else:
         stack, (h, choice) = core.down, _up(fuser, core)
-        shared = core.shared and SharedExpert(core.shared.down, core.shared.weight and fuser.dense(core.shared.weight))
+        if branch := core.shared:
+            shared = SharedExpert._make((branch.down, branch.weight and fuser.dense(branch.weight)))
     y = Place.new(fuser.dtype, node.width)
     fuser.add("experts_down", h, y, stack, choice, shared, ending.scale, residual)
     return y

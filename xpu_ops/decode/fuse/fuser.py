@@ -110,9 +110,9 @@ class Fuser:
 
         sums = [pair for pair in either_way(node, "add") if all(isinstance(x, View) for x in pair)]
         for residual, branch in sorted(sums, key=lambda pair: -self.order[pair[1].node]):
-            if residual.is_dense and residual.node is not branch.node and self.is_in_dtype(residual):
-                if found := scaled(self.absorbed(branch, Node)):
-                    return found._replace(residual=residual)
+            is_readable = residual.is_dense and residual.node is not branch.node and self.is_in_dtype(residual)
+            if is_readable and (found := scaled(self.absorbed(branch, Node))):
+                return found._replace(residual=residual)
         return scaled(node)
 
     def behind_norm(self, x: View) -> tuple[View, FusedNorm | None]:

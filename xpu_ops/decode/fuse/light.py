@@ -78,31 +78,45 @@ def _joins_region(fuser: Fuser, node: Node) -> bool:
 
 
 def _region(fuser: Fuser, last: Node) -> Place:
-    """One row program for the node and the light nodes that lead to it. It stores those that others read too."""
-    while True:
-        region, inputs, waiting = {last}, set[Node](), [last]
-        while waiting:
-            for source in {view.node for view in waiting.pop().inputs()} - region:
-                if _joins_region(fuser, source):
-                    region.add(source)
-                    waiting.append(source)
-                elif source not in fuser.places and not isinstance(source, SOURCES):
-                    inputs.add(source)
-        if not inputs:
-            break
+    """One row program for the node and the light nodes around it. It stores those that others read too."""
+    region, inputs = _leading_to(fuser, last)
+    while inputs:
         fuser.locate(min(inputs, key=fuser.order.__getitem__))  # which may compute some of the region
-    # What follows the last node, as a router's weights follow its choice, would otherwise take another launch.
-    waiting = list(region)
-    while waiting:
-        for user in fuser.users[waiting.pop()] - region:
-            if user and _joins_region(fuser, user) and not isinstance(user, Normalize):  # which its users take along
-                if all(
-                    x.node in region or x.node in fuser.places or isinstance(x.node, SOURCES) for x in user.inputs()
-                ):
-                    region.add(user)
-                    waiting.append(user)
+        if last in fuser.places:
+            return fuser.places[last]
+        region, inputs = _leading_to(fuser, last)
+    _add_followers(fuser, region)
     nodes = sorted(region, key=fuser.order.__getitem__)
     stored = {node: Place.new(fuser.stored_as(node), node.width) for node in nodes if fuser.users[node] - region}
+    stored.setdefault(last, Place.new(fuser.stored_as(last), last.width))
     fuser.steps += row_program(nodes, {View.of(node): place for node, place in stored.items()}, fuser.locate)
     fuser.places.update(stored)
-    return stored.get(last) or fuser.places[last]
+    return stored[last]
+
+
+def _is_at_hand(fuser: Fuser, node: Node) -> bool:
+    return node in fuser.places or isinstance(node, SOURCES)
+
+
+def _leading_to(fuser: Fuser, last: Node) -> tuple[set[Node], set[Node]]:
+    """The light nodes, and those of their inputs that no step has computed yet."""
+    region, inputs, waiting = {last}, set[Node](), [last]
+    while waiting:
+        for source in {view.node for view in waiting.pop().inputs()} - region:
+            if _joins_region(fuser, source):
+                region.add(source)
+                waiting.append(source)
+            elif not _is_at_hand(fuser, source):
+                inputs.add(source)
+    return region, inputs
+
+
+def _add_followers(fuser: Fuser, region: set[Node]) -> None:
+    """Such as a router's weights, after its choice. They would take another launch, which a norm does not."""
+    waiting = list(region)
+    while waiting:
+        for user in filter(None, fuser.users[waiting.pop()] - region):
+            is_ready = all(x.node in region or _is_at_hand(fuser, x.node) for x in user.inputs())
+            if is_ready and not isinstance(user, Normalize) and _joins_region(fuser, user):
+                region.add(user)
+                waiting.append(user)

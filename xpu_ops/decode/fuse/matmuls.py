@@ -28,11 +28,12 @@ def lower(fuser: Fuser, node: Node) -> Place | None:
         return None
     core, y = ending.core, Place.new(fuser.dtype, node.width)
     residual = ending.residual and fuser.dense(ending.residual)
+    halves: list[Any]
     if isinstance(core, Gate):
         halves, activation = [core.gate, core.up], core.activation
     else:
         halves, activation = ([core.operands[0]], core.op) if isinstance(core, Map) else ([View.of(core)], "")
-    _matmul(fuser, halves, y, Epilogue(activation, len(halves) == 2, ending.scale, ending.cap, residual))
+    _matmul(fuser, halves, y, Epilogue._make((activation, len(halves) == 2, ending.scale, ending.cap, residual)))
     return y
 
 

@@ -14,18 +14,18 @@ from ..steps import TOKENS, Context, Given, Partials, Place
 from .fuser import Fuser
 
 
-class Ring(NamedTuple):
-    """The form of one sequence's recurrent state."""
+class StateForm(NamedTuple):
+    """Of one sequence's state."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-def form_of(node: Any, dtype: torch.dtype) -> Heads | Ring:
+def form_of(node: Any, dtype: torch.dtype) -> Heads | StateForm:
     if isinstance(node, ShortConv):
-        return Ring((node.width, node.kept), dtype)
+        return StateForm((node.width, node.kept), dtype)
     if isinstance(node, DeltaRule):
-        return Ring((node.v.shape[-2], node.k.shape[-1], node.v.shape[-1]), torch.float32)
+        return StateForm((node.v.shape[-2], node.k.shape[-1], node.v.shape[-1]), torch.float32)
     return node.heads
 
 

@@ -15,9 +15,10 @@ def _adapter(node: Node, facts: Facts) -> Node | None:
         update, scale = (scaled.x, scaled.scale) if scaled and not scaled.cap else (update, 1.0)
         base, b = facts.only(result, Linear), whole(update, Linear)
         a = whole(b.x, Linear) if b and _is_plain(b, facts) and b.matrix.bias is None else None
-        if base and b and a and _is_plain(a, facts) and a.x.is_same(base.x) and a.width <= MAX_ADAPTER_RANK:
-            if not base.adapter and (base.matrix.bits or base.matrix.weight.dtype == facts.dtype):
-                return changed(base, adapter=LowRank(b.matrix.weight, b.x, scale))
+        if not (base and b and a and _is_plain(a, facts) and a.x.is_same(base.x) and a.width <= MAX_ADAPTER_RANK):
+            continue
+        if not base.adapter and (base.matrix.bits or base.matrix.weight.dtype == facts.dtype):
+            return changed(base, adapter=LowRank(b.matrix.weight, b.x, scale))
     return None
 
 

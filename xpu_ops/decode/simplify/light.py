@@ -44,9 +44,10 @@ def _rms_norm(node: Node, _: Facts) -> Node | None:
     for x, factor in either_way(node, "mul"):
         root = operands(for_each_row(factor, x.shape[-1]), "rsqrt") if isinstance(x, View) and x.shape else ()
         mean, eps = (root and with_number(root[0], "add")) or (None, -1.0)
-        if eps >= 0 and (squares := averaged(mean)) and squares.shape[-1] == x.shape[-1]:
-            if (pair := operands(squares, "mul")) and all(isinstance(y, View) and y.is_same(x) for y in pair):
-                return Normalize(node.width, node.dtype, x, FusedNorm(None, eps))
+        squares = averaged(mean)
+        pair = operands(squares, "mul") if squares and squares.shape[-1] == x.shape[-1] else ()
+        if eps >= 0 and pair and all(isinstance(y, View) and y.is_same(x) for y in pair):
+            return Normalize(node.width, node.dtype, x, FusedNorm(None, eps))
     return None
 
 
@@ -71,9 +72,10 @@ def _gain(node: Node, facts: Facts) -> Node | None:
 
 def _bias(node: Node, facts: Facts) -> Node | None:
     for x, addend in either_way(node, "add"):
-        if (norm := whole(x, Normalize)) and norm.bias is None:
-            if (bias := own_weight(for_each_column(addend, norm.x.shape[-1]), facts.dtype)) is not None:
-                return changed(norm, dtype=node.dtype, bias=bias)
+        norm = whole(x, Normalize)
+        bias = own_weight(for_each_column(addend, norm.x.shape[-1]), facts.dtype) if norm else None
+        if norm and norm.bias is None and bias is not None:
+            return changed(norm, dtype=node.dtype, bias=bias)
     return None
 
 

@@ -31,7 +31,7 @@ def _embedding(values: Values, _: None, weight: Tensor, start: int = 0, scale: f
     if start or scale != 1:
         raise Unplannable("its embedding is a shard")
     table = values.weight(weight)
-    return _embed(values, given.get("ids", given.get("indices")), Weights(table), table.shape[1], table.dtype)
+    return _embed(values, given["ids" if "ids" in given else "indices"], Weights(table), table.shape[1], table.dtype)
 
 
 @handles("xpu_ops::low_bit_embedding")

@@ -7,7 +7,7 @@ from .. import Unplannable
 
 
 class Masks:
-    """A batch of two sequences and `length` tokens, with the new one. The second has padding, and a hole near its end."""
+    """Two sequences of `length` tokens, with the new one. The second has padding, and a hole near its end."""
 
     def __init__(self, length: int) -> None:
         self.length = length

@@ -63,10 +63,10 @@ class Tracer(TorchDispatchMode):
         vars(self.values).clear()
 
     def angles(self, call: int, result: int, tensor: Any) -> None:
-        if isinstance(tensor, Tensor) and tensor.shape[:-1] == (BATCH_SIZE, 1) and tensor.is_floating_point():
-            if tensor.is_contiguous() and not tensor.storage_offset():
-                node = self.values.add(Angles(tensor.shape[-1], tensor.dtype, call, result))
-                self.values.mark(tensor, Held(node, 0, node.width, True))
+        is_table = isinstance(tensor, Tensor) and tensor.shape[:-1] == (BATCH_SIZE, 1) and tensor.is_floating_point()
+        if is_table and tensor.is_contiguous() and not tensor.storage_offset():
+            node = self.values.add(Angles(tensor.shape[-1], tensor.dtype, call, result))
+            self.values.mark(tensor, Held(node, 0, node.width, True))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.name().partition(".")[0]

@@ -74,9 +74,14 @@ class Values:
             if not meaning.real.is_contiguous():
                 raise Unplannable("a weight is not contiguous")
             return meaning.real.detach()
-        if isinstance(meaning, Held) and isinstance(meaning.node, Weight) and not meaning.node.is_constant:
-            if stand_in.is_contiguous() and stand_in.numel() == meaning.node.width:
-                return meaning.node.tensor.view(stand_in.shape)
+        node = meaning.node if isinstance(meaning, Held) else None
+        if (
+            isinstance(node, Weight)
+            and not node.is_constant
+            and stand_in.is_contiguous()
+            and stand_in.numel() == node.width
+        ):
+            return node.tensor.view(stand_in.shape)
         raise Unplannable("it computes a weight, or takes a part of one")
 
     def view(self, tensor: Any, is_batched: bool = True) -> View:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...decode import Unplannable
+from ...decode.fuse.stateful import StateForm
 from ...decode.graph import Heads, StateKey
 from ...decode.plan import Plan
 from ...decode.state import KvState, RingState, Slots, State, room_after
@@ -52,13 +53,10 @@ class Session:
             layer, window = self._cache.layers[key.layer], caches.window_of(self._cache, key)
             if window and (window, layer.cumulative_length) != (form.window, self.length):
                 return False
-            shape, dtype = (
-                (form.kv_heads, min(self.length, window - 1) if window else self.length, form.head_dim),
-                like.dtype,
+            form = StateForm(
+                (form.kv_heads, min(self.length, window - 1) if window else self.length, form.head_dim), like.dtype
             )
-        else:
-            shape, dtype = form
-        return all((x.shape, x.dtype, x.device) == ((len(like), *shape), dtype, like.device) for x in tensors)
+        return all((x.shape, x.dtype, x.device) == ((len(like), *form.shape), form.dtype, like.device) for x in tensors)
 
     def step(self, as_graph: bool) -> None:
         """Queues the next token's step. Until `commit`, nothing that the caller can see has changed for good."""
