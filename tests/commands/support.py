@@ -17,7 +17,7 @@ TEMPLATE = "{% for m in messages %}<s>{{ m.role[0] }}{{ m.content }}</s>{% endfo
 _SPECIAL = ("<pad>", "<s>", "</s>")
 
 
-def save_checkpoint(folder, model_type="llama", template=TEMPLATE, spaced=False, **settings):
+def save_checkpoint(folder, model_type="llama", template=TEMPLATE, spaced=False, model=None, **settings):
     """A token is one printable character, and no answer ends by itself. `spaced` makes each a word, which streams."""
     characters = [*map(chr, range(32, 127)), *map(chr, range(0xE0, 0x100))]
     vocabulary = {token: index for index, token in enumerate([*_SPECIAL, *characters][:VOCABULARY])}
@@ -27,7 +27,7 @@ def save_checkpoint(folder, model_type="llama", template=TEMPLATE, spaced=False,
     special = dict(zip(("pad_token", "bos_token", "eos_token"), _SPECIAL, strict=True))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **special)
     tokenizer.save_pretrained(folder)
-    model = tiny_model(model_type, **settings)
+    model = model or tiny_model(model_type, **settings)
     model.get_output_embeddings().weight.data[: len(_SPECIAL)] = 0
     model.save_pretrained(folder)
     return folder

@@ -10,8 +10,12 @@ from unittest import mock
 import pytest
 import transformers
 
+import xpu_ops
 from tests.commands.support import TEMPLATE, XPU_OPS, environment, save_checkpoint, stock_answer
+from tests.weights.test_quantize import stock_twin
+from tests.weights.test_wrappers import tiny_wrapper
 from xpu_ops.runtime.recording import Recording
+from xpu_ops.tools.memory import states_of
 
 # As reasoning models do, it shortens each earlier answer.
 REWRITING = TEMPLATE.replace("m.content", "m.content[:3]")
@@ -71,6 +75,35 @@ def test_a_cache_that_the_template_outdates(model_type, settings, unread, comman
         out = command("chat", tmp_path, "--max-new-tokens", 6, stdin=b"one\ntwo\nsix\n")[1]
     assert out.splitlines() == stock_chat(tmp_path, device, ["one", "two", "six"], tokens=6)
     assert counts == unread
+
+
+@pytest.mark.parametrize(("model_type", "forgets"), [("qwen3_5_text", False), ("lfm2", False), ("qwen3_5_text", True)])
+def test_a_recurrent_state_goes_on_where_the_prompt_extends_it(model_type, forgets, command, tmp_path, device):
+    if transformers.__version__.startswith("4."):
+        pytest.skip("each of its recurrent models has a cache of its own")
+    save_checkpoint(tmp_path, model_type)
+    expected, layer = (
+        stock_chat(tmp_path, device, ["one", "two", "six"], tokens=6),
+        transformers.cache_utils.LinearAttentionLayer,
+    )
+    update = layer.update_conv_state
+
+    def forgetting(self, states, *arguments, **options):
+        for state in states_of(self, "conv_states") if forgets and states.shape[-1] > 1 else ():
+            state.zero_()
+        return update(self, states, *arguments, **options)
+
+    with unread_tokens() as counts, mock.patch.object(layer, "update_conv_state", forgetting):
+        out = command("chat", tmp_path, "--max-new-tokens", 6, stdin=b"one\ntwo\nsix\n")[1]
+    assert out.splitlines() == expected and counts == ([8, 23, 38] if forgets else [8, 10, 10])
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4", "gemma4_unified", "gemma3", "ministral3"])
+def test_a_wrapper_chats(family, command, tmp_path, device):
+    save_checkpoint(tmp_path, model=tiny_wrapper(family))
+    status, out, _ = command("chat", tmp_path, "--bits", 8, "--max-new-tokens", 4, stdin=b"one\ntwo\n")
+    twin = stock_twin(xpu_ops.load(tmp_path, bits=8, device=device))
+    assert status == 0 and out.splitlines() == stock_chat(tmp_path, device, ["one", "two"], tokens=4, model=twin)
 
 
 def test_a_full_context(command, tmp_path, device):

@@ -34,12 +34,12 @@ def choice(name, device, bits=None):
     return ModelChoice(str(name), bits, None, device, False)
 
 
-def plain(family, bits):
-    return lambda folder: (tiny_model(family).bfloat16().save_pretrained(folder), (folder, bits))[1]
+def plain(family, bits, **settings):
+    return lambda folder: (tiny_model(family, **settings).bfloat16().save_pretrained(folder), (folder, bits))[1]
 
 
-def saved(folder):
-    xpu_ops.quantize(tiny_model("llama").bfloat16(), skip="k_proj").save_pretrained(folder)
+def saved(folder, family="llama", skip="k_proj"):
+    xpu_ops.quantize(tiny_model(family).bfloat16(), skip=skip).save_pretrained(folder)
     return folder, None
 
 
@@ -57,6 +57,7 @@ def packed(layout, settings):
     [
         *(plain("llama", None), plain("llama", 4), plain("gemma2", 8), plain("qwen3_moe", 4), saved),
         *(packed(writers.gptq, GPTQ), packed(writers.awq, {"quant_method": "awq", "bits": 4, "group_size": 32})),
+        *(plain("gpt_oss", 4, sliding_window=4096), lambda folder: saved(folder, "mixtral", ["k_proj", "layers.1"])),
         lambda folder: (save_gguf(folder / "tiny.gguf")[0], None),
     ],
 )

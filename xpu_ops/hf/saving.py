@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.private import HAS_ADAPTER
+from ..weights.experts import LowBitExperts
 from ..weights.form import LowBitMatrix
 from ..weights.formats import compressed_tensors
 from ..weights.layers import LOADS_LOW_BITS, LowBitLayer, dequantize_entries, is_transposed
+from .saving_experts import split_experts
 from .staging import staged
 
 
@@ -86,9 +88,10 @@ def _arguments(
 
 
 def _compressed(
-    model: Any, layers: dict[str, LowBitLayer], given: Mapping[str, Tensor] | None
+    model: Any, modules: dict[str, nn.Module], given: Mapping[str, Tensor] | None
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The state dict to write, and its `quantization_config`."""
+    layers = {name: module for name, module in modules.items() if isinstance(module, LowBitLayer)}
     if given:
         given = dict(given)
         for name, module in model.named_modules():
@@ -102,6 +105,7 @@ def _compressed(
                 "Keep the checkpoint that it came from, or call xpu_ops.dequantize(model) first."
             )
     state = {key: x for key, x in (given or model.state_dict()).items() if key.rpartition(".matrix.")[0] not in layers}
+    stacks = split_experts(model, state)
     # transformers cannot load an embedding, or tie a head, that has no `weight`. So those are not packed.
     tables = {layer.matrix: name for name, layer in reversed(layers.items()) if isinstance(layer, nn.Embedding)}
     unpacked = {name for name, layer in layers.items() if layer.matrix in tables}
@@ -110,7 +114,7 @@ def _compressed(
         if tables.get(layer.matrix, name) != name and getattr(model.config, "tie_word_embeddings", False):
             del tensors["weight"]
         state |= {f"{name}.{key}": value for key, value in tensors.items()}
-    return state, compressed_tensors.settings_of(matrices, unpacked)
+    return state, compressed_tensors.settings_of(matrices | stacks, unpacked)
 
 
 def _matrices_in(state: Mapping[str, Tensor], layers: dict[str, LowBitLayer]) -> dict[str, LowBitMatrix]:
@@ -146,9 +150,9 @@ def _matrices_in(state: Mapping[str, Tensor], layers: dict[str, LowBitLayer]) ->
     return matrices
 
 
-def _layers(model: nn.Module) -> dict[str, LowBitLayer]:
+def _layers(model: nn.Module) -> dict[str, nn.Module]:
     modules = model.named_modules(remove_duplicate=False)
-    return {name: module for name, module in modules if isinstance(module, LowBitLayer)}
+    return {name: module for name, module in modules if isinstance(module, (LowBitLayer, LowBitExperts))}
 
 
 def _obstacle(name: str, layer: LowBitLayer) -> str | None:

@@ -250,3 +250,4 @@ HAS_ADAPTER = "_hf_peft_config_loaded"  # on a model whose `save_pretrained` wri
 COMPILES_ANYWHERE = "_compile_all_devices"  # on transformers' CompileConfig
 EXPERTS_NORM = "_apply_post_expert_norm"  # the method of experts that have `has_post_expert_norm`
 IS_EXPERT_PARALLEL = "_is_expert_parallel"  # on experts of which each process holds some
+WEIGHT_CONVERSIONS = "_weight_conversions"  # on a model: those that loaded it, which `save_pretrained` undoes

@@ -12,7 +12,10 @@ import torch
 from ..hf.checkpoint.matrices import MatrixParameter, find_matrices
 from ..runtime import gpu_driver
 
+RECURRENT_STATES = ("conv_states", "recurrent_states")
 _MARGIN = 256 << 20  # bytes that the driver needs for itself
+# A target as `save_pretrained` writes it for experts: a pattern of their modules, an expert's number and its layers.
+_OWN_EXPERTS = re.compile(r"re:\^(.*)\\\.\\d\+\\\.\([\w|]+\)\$")
 
 BitsOf = Callable[[MatrixParameter], float | None]  # a weight's bits with its share of the scales; None for floats
 
@@ -31,7 +34,7 @@ def stored_bits(settings: Mapping[str, Any]) -> BitsOf:
         return bits + ((16 if is_symmetric else 32) / group_size if group_size and group_size > 0 else 0)
 
     def bits_of(matrix: MatrixParameter) -> float | None:
-        name, is_plain_linear = next(iter(matrix.owners)), not (matrix.is_table or matrix.exemption)
+        name, is_plain_linear = next(iter(matrix.owners)), not (matrix.is_table or matrix.exemption or matrix.obstacle)
         if "config_groups" not in settings:
             is_quantized = is_plain_linear or (settings.get("lm_head") and name.endswith("lm_head"))
             is_symmetric = settings.get("sym", settings.get("quant_method") != "awq")
@@ -40,8 +43,10 @@ def stored_bits(settings: Mapping[str, Any]) -> BitsOf:
             )
         for group in settings["config_groups"].values():
             targets, scheme = group.get("targets") or (), group.get("weights") or {}
-            is_general = any(target == "Linear" or target.startswith("re:") for target in targets)
-            if name in targets or (is_general and is_plain_linear and name not in (settings.get("ignore") or ())):
+            patterns = [found[1] for found in map(_OWN_EXPERTS.fullmatch, targets) if found]
+            is_named = name in targets or (is_plain_linear and any(re.fullmatch(x, name) for x in patterns))
+            is_general = not patterns and any(target == "Linear" or target.startswith("re:") for target in targets)
+            if is_named or (is_general and is_plain_linear and name not in (settings.get("ignore") or ())):
                 return of_scheme(scheme.get("num_bits", 8), scheme.get("group_size"), scheme.get("symmetric", True))
         return None
 
@@ -62,6 +67,12 @@ def cache_bytes(config: Any, dtype: torch.dtype, tokens: int) -> int:
     lengths = {"full_attention": tokens, "sliding_attention": min(tokens, settings.get("sliding_window") or tokens)}
     kept = sum(lengths.get(kind, 0) for kind in settings.get("layer_types") or ["full_attention"] * layers)
     return 2 * width * kept * dtype.itemsize if isinstance(width, int) else 0
+
+
+def states_of(layer: Any, name: str) -> list[torch.Tensor]:
+    """The tensors that a layer of transformers' cache has under one of RECURRENT_STATES."""
+    states = getattr(layer, name, None)
+    return [x for x in (states.values() if isinstance(states, dict) else [states]) if isinstance(x, torch.Tensor)]
 
 
 def room(device: torch.device) -> int:

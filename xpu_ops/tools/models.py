@@ -15,7 +15,7 @@ import torch
 import xpu_ops
 
 from ..hf.checkpoint import sources
-from ..hf.checkpoint.configs import empty_model, read_config
+from ..hf.checkpoint.configs import auto_class_of, empty_model, read_config
 from ..hf.checkpoint.gguf_models import read_gguf
 from ..hf.checkpoint.loading import own_dtype
 from ..hf.checkpoint.quantizing import Recipe
@@ -134,9 +134,7 @@ class ModelChoice:
 
     def _through_transformers(self, where: str, options: dict[str, Any]) -> Any:
         """For a format such as bitsandbytes or FP8, which its own library runs. Its other layers are patched."""
-        import transformers
-
-        model = transformers.AutoModelForCausalLM.from_pretrained(where, dtype=self.dtype or "auto", **options)
+        model = auto_class_of(self._described()[0]).from_pretrained(where, dtype=self.dtype or "auto", **options)
         xpu_ops.patch(model.to(self.device).eval())
         return model
 
@@ -274,7 +272,8 @@ def _is_causal(config: Any) -> bool:
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     has_other_head = any(name.endswith(("Classification", "QuestionAnswering")) for name in config.architectures or ())
     is_other = is_encoder or has_other_head or config.is_encoder_decoder
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_other
+    generates = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return any(type(config) in mapping for mapping in generates) and not is_other
 
 
 def _is_out_of_memory(error: Exception) -> bool:

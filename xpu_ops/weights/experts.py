@@ -98,11 +98,16 @@ class LowBitExperts(nn.Module):
         super().register_parameter(name, param)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
-        """Experts that the state dict has in floating point go back to it, and are not rounded."""
-        for key, stack in self.stacks().items():
-            given = state_dict.get(prefix + key)
-            if isinstance(given, Tensor) and given.shape == getattr(self, key).shape:
-                _make_plain(self, key, stack.codes.new_empty(given.shape, dtype=stack.dtype), requires_grad=False)
+        """Each projection takes the form that the state dict has it in, so that nothing is rounded."""
+        for key in projections_of(self):
+            own, child = getattr(self, key), f"{prefix}{STACKS[key]}."
+            planes = {name.removeprefix(child): x for name, x in state_dict.items() if name.startswith(child)}
+            if key in self.stacks() and getattr(state_dict.get(prefix + key), "shape", None) == own.shape:
+                _make_plain(self, key, torch.empty(own.shape, dtype=own.dtype, device=own.device), requires_grad=False)
+            elif key not in self.stacks() and "codes" in planes:
+                bits = planes["codes"].shape[-1] * 8 // own.shape[1 if self.is_transposed else 2]
+                stack = LowBitStack(bits, **{name: x.to(own.device, copy=True) for name, x in planes.items()})
+                make_experts_low_bit(self, key, stack.to(own.dtype))
         super()._load_from_state_dict(state_dict, prefix, *others)
 
 

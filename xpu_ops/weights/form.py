@@ -116,7 +116,10 @@ class LowBitStack(LowBitMatrix):
 
     def part(self, expert: int, rows: slice = slice(None)) -> LowBitMatrix:
         """Shares the stack's memory."""
-        return LowBitMatrix(self.bits, **{name: plane[expert, rows] for name, plane in self.named_buffers()})
+        part = LowBitMatrix(self.bits, self.codes[expert, rows], self.scales[expert, rows])
+        for name, plane in self.named_buffers():  # with its zeros, even if they are all the implied one
+            setattr(part, name, plane[expert, rows])
+        return part
 
     def rows(self, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Rows are numbered through all experts."""

@@ -17,6 +17,7 @@ from ...weights.formats.stored import CPU, Checkpoint, Stored, refusal
 from ...weights.layers import is_transposed
 from .matrices import MatrixParameter, find_matrices
 from .quantizing import Recipe
+from .stacks import join_experts, remember_conversions
 
 _SPACING = 64  # elements between the starts of placeholders
 _WORTH_MAPPING = 1 << 18  # elements
@@ -32,6 +33,7 @@ def assemble(
 ) -> Any:
     """`skeleton` is the model on the meta device, and `options` are for `from_pretrained`."""
     config = copy.deepcopy(skeleton.config)
+    conversions = join_experts(skeleton, checkpoint, options.get("key_mapping"))
     _check_against(skeleton, checkpoint)
     _settle_tying(skeleton, config, checkpoint)
     held = _matrix_names(skeleton, checkpoint)
@@ -52,6 +54,7 @@ def assemble(
             raise _no_layer(low_bit[0], config)
         held -= unplaced
 
+    remember_conversions(model, conversions)
     for matrix, name in matrices:
         if name and checkpoint[name].bits and matrix.obstacle:
             raise refusal(name, f"{type(matrix.owner).__name__} cannot hold low-bit weights: {matrix.obstacle}")
@@ -138,13 +141,14 @@ def _no_layer(name: str, config: Any) -> ValueError:
 
 
 def _matrix_names(skeleton: Any, checkpoint: Checkpoint) -> set[str]:
-    """The tensors that look as if they will be the weight of a linear layer or an embedding."""
+    """The tensors that look as if they will be the weight of a linear layer or an embedding, or a stack of experts."""
     matrices = find_matrices(skeleton)
     known = {f"{owner}.{matrix.key}" for matrix in matrices if not matrix.obstacle for owner in matrix.owners}
     shapes = {tuple(matrix.parameter.shape) for matrix in matrices if not matrix.obstacle}
     held = set()
     for name, stored in checkpoint.items():
-        may_be_renamed = name.endswith(".weight") and stored.shape in shapes and ".experts." not in name
+        is_layer = name.endswith(".weight") and ".experts." not in name
+        may_be_renamed = stored.shape in shapes and (is_layer or len(stored.shape) == 3)
         if stored.dtype.is_floating_point and (_own_name(name, skeleton, known) or may_be_renamed):
             held.add(name)
         elif stored.bits:

@@ -38,11 +38,24 @@ def read_config(source: Repository, trust_remote_code: bool, options: dict[str, 
     return config
 
 
-def empty_model(config: Any, trust_remote_code: bool, **implementations: Any) -> Any:
-    """The language model, on the meta device."""
+def auto_class_of(config: Any, vision: bool = False) -> Any:
+    """The class that builds the language model: with its vision tower, if that is asked for or there is no other."""
     import transformers
 
-    auto = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    own = getattr(config, "auto_map", None) or {}
+    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in own
+    if vision and not (sees or getattr(config, "vision_config", None)):
+        raise refusal(_CONFIG, f"a {config.model_type} model has no vision tower: drop vision")
+    if config.is_encoder_decoder and not (vision and sees):
+        return transformers.AutoModelForSeq2SeqLM
+    has_text_model = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in own
+    is_wrapper = sees and (vision or not has_text_model)
+    return transformers.AutoModelForImageTextToText if is_wrapper else transformers.AutoModelForCausalLM
+
+
+def empty_model(config: Any, trust_remote_code: bool, vision: bool = False, **implementations: Any) -> Any:
+    """The language model, on the meta device."""
+    auto = auto_class_of(config, vision)
     with torch.device("meta"), _blaming(config.to_dict()):
         return auto.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **implementations)
 

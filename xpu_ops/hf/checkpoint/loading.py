@@ -47,6 +47,7 @@ def load(
     bits: int | None = None,
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
+    vision: bool = False,
     **options: Any,
 ) -> Any:
     """Load a language model, and return it patched. Low-bit weights stay low-bit, and are not rounded again.
@@ -58,6 +59,7 @@ def load(
         bits: 4 or 8, to quantise a plain checkpoint as `quantize` does, one tensor at a time.
         device: The default is the best one present.
         dtype: Of the activations, and of what stays in floating point. The default is the checkpoint's.
+        vision: Keep the vision tower of a checkpoint that would otherwise load as its text model alone.
         options: As for `from_pretrained`, such as `gguf_file`, `revision` and `attn_implementation`. A pickle is
             loaded only with `use_safetensors=False`, and a repository's code runs only with `trust_remote_code=True`.
     """
@@ -78,7 +80,8 @@ def load(
     except ModuleNotFoundError:
         raise RuntimeError("load needs transformers: pip install 'transformers>=4.57'") from None
     with torch.inference_mode(False), torch.no_grad():
-        model = _load(_source(os.fspath(source), options), recipe, where, chosen, options)
+        repository = _source(os.fspath(source), options)
+        model = _load(repository, recipe, where, chosen, options | {"vision": vision})
     settle(model)
     patch(model)
     return model
@@ -130,7 +133,7 @@ def _load(
             "To apply the adapter too, as from_pretrained does, call the model's load_adapter with this folder.",
             stacklevel=3,
         )
-    trusts = bool(options.pop("trust_remote_code", False))
+    trusts, vision = bool(options.pop("trust_remote_code", False)), bool(options.pop("vision"))
     weights_only = options.pop("weights_only", True)
     pickles = options.pop("use_safetensors", None) is False or not weights_only
     variant, generation = options.pop("variant", None), options.pop("generation_config", None)
@@ -160,13 +163,13 @@ def _load(
     options = {"use_kernels": False, **options, **implementations}  # the Hub's kernels are remote code
     skeleton = None
     try:
-        skeleton = empty_model(config, trusts, **implementations)
+        skeleton = empty_model(config, trusts, vision, **implementations)
         if file and (extra := sorted(checkpoint.keys() - skeleton.state_dict().keys())):
             raise refusal(extra[0], f"the {config.model_type} model that the file describes has no such tensor")
         model = assemble(skeleton, dict(checkpoint), recipe, device, dtype, options)
     except BadCheckpoint:
         # Nothing else opens it as it is: its vision tower is low-bit too, say, or it has another head.
-        saved = empty_model_as_saved(config) if stored_bits and not file else None
+        saved = empty_model_as_saved(config) if stored_bits and not (file or vision) else None
         if saved is None or type(saved) is type(skeleton):
             raise
         model = assemble(saved, checkpoint, recipe, device, dtype, options)

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ...hf.experts import is_experts
 from ...weights.experts import projections_of
+from ..memory import RECURRENT_STATES, states_of
 
 
 def weight_bytes(model: nn.Module) -> int:
@@ -57,8 +58,4 @@ def _state_bytes(layer: Any, length: int) -> int:
     total = 0
     if getattr(layer, "keys", None) is not None:
         total = (layer.keys.nbytes + layer.values.nbytes) * min(length, getattr(layer, "sliding_window", length))
-    for name in "conv_states", "recurrent_states":
-        states = getattr(layer, name, None)
-        states = states.values() if isinstance(states, dict) else [states]
-        total += 2 * sum(state.nbytes for state in states if isinstance(state, Tensor))
-    return total
+    return total + 2 * sum(state.nbytes for name in RECURRENT_STATES for state in states_of(layer, name))

@@ -2,6 +2,8 @@
 
 import argparse
 import contextlib
+import copy
+import functools
 import inspect
 import signal
 import sys
@@ -13,6 +15,7 @@ import torch
 
 from ...hf.decoding.criteria import HostCriterion
 from .. import models
+from ..memory import RECURRENT_STATES, states_of
 from . import prompts
 
 
@@ -123,16 +126,33 @@ class Speaker:
         return str(self.tokenizer.decode(tokens[len(ids) :], skip_special_tokens=True))
 
     def _keep(self, cache: Any, tokens: list[int]) -> None:
-        """Only a growing cache of keys and values is sure to take several tokens more: a recurrent state may not."""
+        """If it is sure to take several tokens more."""
         from transformers import DynamicCache
 
         if self.model.generation_config.cache_implementation or not isinstance(cache, DynamicCache):
             return
         layers = getattr(cache, "layers", ())
-        if any(hasattr(part, "conv_states") for part in (cache, *layers)):
+        lengths = {layer.get_seq_length() for layer in layers if hasattr(layer, "keys")}
+        if hasattr(cache, "conv_states") or lengths != {len(tokens) - 1}:
             return
-        if layers and all(layer.get_seq_length() == len(tokens) - 1 for layer in layers):
+        if not _is_recurrent(cache) or self._continues_its_state:
             self.cache, self.cached = cache, tokens[:-1]
+
+    @functools.cached_property
+    @torch.no_grad()
+    def _continues_its_state(self) -> bool:
+        """Some releases of transformers start a recurrent layer afresh whenever it gets more than one token."""
+        ids = torch.arange(3, device=self.model.device)[None]
+        cache = self.model(input_ids=ids, use_cache=True)[self.cache_name]
+
+        def logits(changed: str = "") -> torch.Tensor:
+            own = copy.deepcopy(cache)
+            for state in _states(own, changed):
+                state += 1
+            return self.model(input_ids=ids, use_cache=True, **{self.cache_name: own}).logits
+
+        unchanged = logits()
+        return not any(torch.equal(logits(name), unchanged) for name in RECURRENT_STATES if _states(cache, name))
 
     def _take_cache(self, ids: list[int]) -> Any:
         """The cache, cut back to what it shares with `ids`, or None.
@@ -143,7 +163,7 @@ class Speaker:
         self.cache, self.cached = None, []
         pairs = list(zip(cached, ids[:-1], strict=False))  # the last token is read anew, for its logits
         shared = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
-        if not shared:
+        if not shared or (shared < len(cached) and _is_recurrent(cache)):  # such a state cannot go back
             return None
         if shared < len(cached):
             try:
@@ -151,6 +171,14 @@ class Speaker:
             except (RuntimeError, ValueError):  # a sliding window that has moved on cannot go back
                 return None
         return cache
+
+
+def _is_recurrent(cache: Any) -> bool:
+    return any(_states(cache, name) for name in RECURRENT_STATES)
+
+
+def _states(cache: Any, name: str) -> list[torch.Tensor]:
+    return [state for layer in cache.layers for state in states_of(layer, name)]
 
 
 class AnswerMonitor(HostCriterion):

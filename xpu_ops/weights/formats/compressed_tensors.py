@@ -148,12 +148,13 @@ def _signed(codes: Tensor, bits: int) -> Tensor:
 
 
 def settings_of(matrices: Mapping[str, LowBitMatrix], unpacked: Container[str]) -> dict[str, Any]:
-    """The `quantization_config` for these layers, by name."""
-    targets: dict[tuple[str, int, int | None, bool], list[str]] = {}
+    """The `quantization_config` for these layers, by name or by a pattern that begins with "re:"."""
+    targets: dict[tuple[str, int, int | None, bool, bool], list[str]] = {}
     for name, matrix in matrices.items():
         kind = _BYTES if name in unpacked else _PACKED
-        group_size = matrix.group_size if matrix.scales.shape[1] > 1 else None
-        targets.setdefault((kind, matrix.bits, group_size, matrix.zeros is None), []).append(name)
+        group_size = matrix.group_size if matrix.scales.shape[-1] > 1 else None
+        is_pattern = name.startswith("re:")  # transformers takes the group that has patterns for the experts'
+        targets.setdefault((kind, matrix.bits, group_size, matrix.zeros is None, is_pattern), []).append(name)
     groups = [
         {
             "targets": names,
@@ -166,7 +167,7 @@ def settings_of(matrices: Mapping[str, LowBitMatrix], unpacked: Container[str]) 
                 "group_size": group_size,
             },
         }
-        for (kind, bits, group_size, is_symmetric), names in targets.items()
+        for (kind, bits, group_size, is_symmetric, _), names in targets.items()
     ]
     kinds = {kind for kind, *_ in targets}
     return {
