@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import copy
-import functools
 import inspect
 import signal
 import sys
@@ -93,6 +92,7 @@ class Speaker:
         self.cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.cache: Any = None
         self.cached: list[int] = []
+        self.can_extend: bool | None = None  # a cache, by several tokens at once
 
     def answer(self, ids: list[int], max_new_tokens: int, context: int) -> str:
         from transformers import StoppingCriteriaList, TextStreamer
@@ -135,14 +135,15 @@ class Speaker:
         lengths = {layer.get_seq_length() for layer in layers if hasattr(layer, "keys")}
         if hasattr(cache, "conv_states") or lengths != {len(tokens) - 1}:
             return
-        if not _is_recurrent(cache) or self._continues_its_state:
+        if self.can_extend is None:
+            self.can_extend = not _is_recurrent(cache) or self._continues_its_state(tokens[-3:])
+        if self.can_extend:
             self.cache, self.cached = cache, tokens[:-1]
 
-    @functools.cached_property
     @torch.no_grad()
-    def _continues_its_state(self) -> bool:
+    def _continues_its_state(self, tokens: list[int]) -> bool:
         """Some releases of transformers start a recurrent layer afresh whenever it gets more than one token."""
-        ids = torch.arange(3, device=self.model.device)[None]
+        ids = torch.tensor([tokens], device=self.model.device)
         cache = self.model(input_ids=ids, use_cache=True)[self.cache_name]
 
         def logits(changed: str = "") -> torch.Tensor:
