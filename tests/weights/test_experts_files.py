@@ -73,8 +73,8 @@ def test_transformers_reads_the_same_experts_or_refuses(tmp_path, family):
     assert sum(target.startswith("re:") for group in groups.values() for target in group["targets"]) == 2
     stock_class = getattr(transformers, type(model).__name__)
     if family in ("gpt_oss", "qwen3_vl_moe"):  # it has no names for their layers
-        with pytest.raises(RuntimeError, match="mismatched"):
-            stock_class.from_pretrained(tmp_path)
+        with pytest.raises((RuntimeError, IndexError), match=r"mismatched|dimension|shape|size"):
+            stock_class.from_pretrained(tmp_path)(tokens())  # some releases notice only in the forward
         return
     for ours, theirs in zip(experts_in(model), experts_in(stock_class.from_pretrained(tmp_path)), strict=True):
         assert torch.equal(ours.gate_up_proj, theirs.gate_up_proj) and torch.equal(ours.down_proj, theirs.down_proj)
