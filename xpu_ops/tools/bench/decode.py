@@ -29,7 +29,7 @@ from .timer import peak_bytes, time_calls, wait
 from .traffic import step_bytes, weight_bytes
 
 OURS, PLAIN = "xpu_ops", "xpu_ops, plain launches"
-STOCK, COMPILED, INT4 = "stock", "stock, compiled", "torch's 4-bit product, compiled"
+STOCK, COMPILED, INT4 = "stock", "stock, compiled", "torch's 4-bit matmul, compiled"
 _SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9}
 _ROUNDS, _COPY_BYTES = 3, 1 << 29
 

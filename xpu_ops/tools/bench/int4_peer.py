@@ -1,4 +1,4 @@
-"""torch's own 4-bit product, which torchao and gpt-fast run, as a peer in `bench decode`."""
+"""torch's own 4-bit matmul, which torchao and gpt-fast run, as a peer in `bench decode`."""
 
 import torch
 from torch import Tensor, nn
@@ -26,7 +26,7 @@ class _Int4Linear(nn.Module):
 
 
 def use_torch_int4(model: nn.Module) -> nn.Module:
-    """The same codes and scales. torch has no such embedding or 8-bit product, so those go back to floating point."""
+    """The same codes and scales. torch has no such embedding or 8-bit matmul, so those go back to floating point."""
     if any(isinstance(module, LowBitStack) for module in model.modules()):
         raise NotImplementedError("torch has no 4-bit matmul for experts")
     for name, layer in list(model.named_modules()):
