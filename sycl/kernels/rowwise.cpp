@@ -26,43 +26,56 @@ struct Shape {
 template <class T> struct Rowwise {
   static void run(Item item, const T* x, const T* gain, const T* bias, const int32_t* order, const T* gate,
                   const T* residual, T* y, Shape shape, Teams<kColumns> teams) {
-    const int32_t team = teams.team(item), token = shape.rows.divide(team).quotient;
-    const int32_t row = team - token * shape.rows.value;
-    const auto start = [&](Steps steps) { return token * steps.token + row * steps.row; };
-    const auto each_column = [&](auto load, auto use) {
-      if (team >= teams.count) return;
-      teams.walk(item, team, [&](const Cell& cell) {
-        float values[kColumns];
-        cell.each<kColumns>([&](int c) { values[c] = load(cell.column(c)); });
-        cell.each<kColumns>([&](int c) { use(cell.column(c), values[c]); });
-      });
-    };
+    // A team past the last one reads that one's row, and writes nothing.
+    const auto [token, row] = shape.rows.divide(std::min(teams.team(item), teams.count - 1));
+    const auto start = [token = token, row = row](Steps steps) { return token * steps.token + row * steps.row; };
     x += start(shape.x);
     const auto mean_of = [&](auto function) {
       float sum[1] = {};
-      each_column([&](int32_t column) { return float(x[column]); },
-                  [&](int32_t, float value) { sum[0] += function(value); });
+      teams.walk(item, 0, [&](const Cell& cell) {
+        float values[kColumns];
+        cell.each<kColumns>([&](int c) { values[c] = x[cell.column(c)]; });
+        cell.each<kColumns>([&](int c) { sum[0] += function(values[c]); });
+      });
       sum_team(item, sum);
       return sum[0] * shape.inverse_length;
     };
+
     float factor = 1, mean = 0;
-    if (shape.centers) mean = mean_of([](float value) { return value; });
-    if (shape.eps >= 0) {
-      factor = sycl::rsqrt(mean_of([&](float value) { return (value - mean) * (value - mean); }) + shape.eps);
+#pragma nounroll
+    for (int32_t first = 0; first < teams.columns; first += kColumns * teams.lanes) {
+      // All loads start before any is used, and before the sums: their latency is most of the kernel's time.
+      const Cell cell = teams.cell(item, 0, first);
+      int32_t from[kColumns];
+      T values[kColumns], gains[kColumns], biases[kColumns], gates[kColumns], residuals[kColumns];
+      unrolled<kColumns>([&](int c) { from[c] = std::min(cell.column(c), teams.columns - 1); });
+      const auto load = [&](T(&into)[kColumns], const T* source) {
+        unrolled<kColumns>([&](int c) { into[c] = source[from[c]]; });
+      };
+      if (gate) load(gates, gate + start(shape.gate));
+      if (residual) load(residuals, residual + start(shape.residual));
+      if (order) unrolled<kColumns>([&](int c) { from[c] = std::min<uint32_t>(order[from[c]], teams.columns - 1); });
+      load(values, x);
+      if (gain) load(gains, gain);
+      if (bias) load(biases, bias);
+
+      if (first == 0 && shape.centers) mean = mean_of([](float value) { return value; });
+      if (first == 0 && shape.eps >= 0) {
+        factor = sycl::rsqrt(mean_of([&](float value) { return (value - mean) * (value - mean); }) + shape.eps);
+      }
+      float results[kColumns];
+      const auto change = [&](auto function) { unrolled<kColumns>([&](int c) { results[c] = function(c, results[c]); }); };
+      unrolled<kColumns>([&](int c) { results[c] = (values[c] - mean) * factor; });
+      if (gain) change([&](int c, float value) { return value * (gains[c] + shape.gain_shift); });
+      if (bias) change([&](int c, float value) { return value + biases[c]; });
+      if (gate) change([&](int c, float value) { return value * gates[c] * Silu::at<float, 1>(gates[c]).value; });
+      change([&](int, float value) { return value * shape.scale; });
+      if (shape.cap != 0) change([&](int, float value) { return soft_capped<1>(value, shape.cap); });
+      if (residual) change([&](int c, float value) { return value + residuals[c]; });
+      if (teams.team(item) < teams.count) {
+        cell.each<kColumns>([&](int c) { y[start(shape.y) + cell.column(c)] = T(shape.outer * results[c]); });
+      }
     }
-    each_column(
-        [&](int32_t column) {
-          const int32_t from = order ? std::min<uint32_t>(order[column], teams.columns - 1) : column;
-          float value = (x[from] - mean) * factor * (gain ? gain[from] + shape.gain_shift : 1.0f);
-          if (bias) value += bias[from];
-          if (gate) {
-            const float z = gate[start(shape.gate) + column];
-            value *= z * Silu::at<float, 1>(z).value;
-          }
-          value = soft_capped<1>(value * shape.scale, shape.cap);
-          return shape.outer * (residual ? value + residual[start(shape.residual) + column] : value);
-        },
-        [&](int32_t column, float value) { y[start(shape.y) + column] = T(value); });
   }
 };
 

@@ -61,6 +61,7 @@ handles("logical_not")(_unary("eq", 0))
 handles("rsub")(_binary("sub", is_reversed=True))
 handles("gt")(_binary("lt", is_reversed=True))
 handles("ge")(_binary("le", is_reversed=True))
+handles("multiply")(_binary("mul"))
 handles("maximum")(_binary("max"))
 handles("minimum")(_binary("min"))
 handles("__and__", "bitwise_and")(_binary("and"))
@@ -158,6 +159,13 @@ def _max(values: Values, y: Any, x: Tensor, dim: Any = None, keepdim: bool = Fal
         return values.map("max", y, x, other)
     largest, index = _topk(values, y, x, 1, dim, True)
     return (largest, index) if keepdim else (largest.squeeze(dim), index.squeeze(dim))
+
+
+@handles("min")
+def _min(values: Values, y: Any, x: Tensor, other: Any = None, **_: Any) -> Tensor:
+    if other is None:
+        raise Unplannable("the plan does not know its op aten::min, along an axis")
+    return values.map("min", y, x, other)
 
 
 @handles("gather")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...decode import Unplannable
 from ...decode.fuse import Fused, fuse
-from ...decode.graph import Attend, Embed, Node, Stateful, View, needed_by
+from ...decode.graph import Attend, Embed, Node, Stateful, TopK, View, needed_by
 from ...decode.sampler import MAX_VOCABULARY
 from ...decode.simplify import simplify
 from ...decode.trace.masks import Masks
@@ -39,6 +39,8 @@ class Program(NamedTuple):
     device: torch.device
     outline: list[Any]
     """Each node's kind and numbers."""
+    has_choices: bool
+    """Whether it takes a top-k, as a router does."""
 
     @property
     def launches(self) -> int:
@@ -52,9 +54,10 @@ def trace(model: Any, length: int | None = None) -> Program:
     The step follows `length` tokens: by default more than any window holds.
     """
     graph = graph_of(model, length)
+    has_choices = any(isinstance(node, TopK) for node in graph.nodes)
     nodes, logits = simplify(graph.nodes, graph.logits, graph.dtype)
     outline = [(type(x), [n for n in vars(x).values() if isinstance(n, float)]) for x in nodes]
-    return Program(fuse(nodes, logits, graph.dtype), graph.angle_calls, graph.dtype, graph.device, outline)
+    return Program(fuse(nodes, logits, graph.dtype), graph.angle_calls, graph.dtype, graph.device, outline, has_choices)
 
 
 def graph_of(model: Any, length: int | None = None) -> Graph:

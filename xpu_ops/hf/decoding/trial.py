@@ -23,6 +23,7 @@ _ERRORS = {torch.float32: (1e-4, 1e-3), torch.float16: (1e-3, 0.03), torch.bfloa
 _TIMES_THE_NOISE = 2  # a right plan's error is 0.2 to 0.7 times the noise, on tiny models and on SmolLM2
 _DRAWS = 4  # of the noise, which varies fourfold where a few outliers dominate it
 _TOKENS = 6
+_TEXTS_WITH_CHOICES = 3  # a near tie in a router may fall either way, and move one text's logits far
 
 
 class NotFinite(Unplannable):
@@ -31,43 +32,53 @@ class NotFinite(Unplannable):
 
 def tried_plan(model: Any, program: Program, batch_size: int) -> Plan:
     """Raises `Unplannable`."""
-    from transformers import DynamicCache
-
-    def own_step(cache: Any, ids: Tensor) -> Tensor:
-        return model(input_ids=ids, use_cache=True, **{seams.cache_parameter(model): cache}).logits[:, -1].float()
-
     # Later calls may be outside inference mode, and must be able to write the plan's memory.
     with torch.inference_mode(False), torch.no_grad(), angles_kept(program.angle_calls):
         plan = Plan(program.fused, batch_size, program.device)
-        numbers = torch.arange(batch_size * _TOKENS, device=program.device).view(batch_size, -1)
-        ids = (numbers * 37 + 11) % model.get_input_embeddings().num_embeddings
-        cache, last = DynamicCache(config=model.config), ids[:, -1:]
-        own_step(cache, ids[:, :-1])
+        for text in range(_TEXTS_WITH_CHOICES if program.has_choices else 1):
+            error, allowed = _compare(model, program, plan, text)
+            if error <= allowed:
+                return plan
+    raise Unplannable(f"a trial step's logits differ from its own by {error:.2g} of their size")
 
-        plan.sampler.set(last[:, 0], _TOKENS - 1)
-        session = Session(plan, program.angle_calls, copy.deepcopy(cache), torch.full_like(last, _TOKENS - 1), None, 1)
-        try:
-            session.step(as_graph=True)
-        except ValueError as refusal:
-            raise Unplannable(f"a kernel does not take its shapes: {refusal}") from refusal
-        expected = own_step(copy.deepcopy(cache), last)
-        if not expected.isfinite().all():
-            raise NotFinite("its own logits are not finite")
-        error = _distance(plan.logits, expected)
 
-        is_coarse = program.dtype == torch.float32 and _has_coarse_matmuls(program.device)
-        precision = torch.bfloat16 if is_coarse else program.dtype
-        allowed, most = _ERRORS[precision]
-        jitter = _Jitter(program, torch.finfo(precision).eps)
-        for _ in range(_DRAWS):
-            if allowed < error <= most:
-                past = copy.deepcopy(cache)
-                with jitter:
-                    moved = own_step(past, last)
-                allowed = max(allowed, _TIMES_THE_NOISE * _distance(moved, expected))
-    if not error <= min(allowed, most):
-        raise Unplannable(f"a trial step's logits differ from its own by {error:.2g} of their size")
-    return plan
+def _compare(model: Any, program: Program, plan: Plan, text: int) -> tuple[float, float]:
+    """The error on the text of this number, and how large it may be."""
+    from transformers import DynamicCache
+
+    def own_step(cache: Any, ids: Tensor) -> Tensor:
+        positions = torch.arange(_TOKENS, device=ids.device).expand(len(ids), -1)
+        positions = positions[:, -1:] if ids is last else positions[:, :-1]
+        arguments = {"input_ids": ids, "position_ids": positions, seams.cache_parameter(model): cache}
+        return model(**arguments, use_cache=True).logits[:, -1].float()
+
+    numbers = torch.arange(len(plan.ids) * _TOKENS, device=program.device).view(-1, _TOKENS)
+    ids = (numbers * 37 + 11 + 5 * text) % model.get_input_embeddings().num_embeddings
+    cache, last = DynamicCache(config=model.config), ids[:, -1:]
+    own_step(cache, ids[:, :-1])
+
+    plan.sampler.set(last[:, 0], _TOKENS - 1)
+    session = Session(plan, program.angle_calls, copy.deepcopy(cache), torch.full_like(last, _TOKENS - 1), None, 1)
+    try:
+        session.step(as_graph=True)
+    except ValueError as refusal:
+        raise Unplannable(f"a kernel does not take its shapes: {refusal}") from refusal
+    expected = own_step(copy.deepcopy(cache), last)
+    if not expected.isfinite().all():
+        raise NotFinite("its own logits are not finite")
+    error = _distance(plan.logits, expected)
+
+    is_coarse = program.dtype == torch.float32 and _has_coarse_matmuls(program.device)
+    precision = torch.bfloat16 if is_coarse else program.dtype
+    allowed, most = _ERRORS[precision]
+    jitter = _Jitter(program, torch.finfo(precision).eps)
+    for _ in range(_DRAWS):
+        if allowed < error <= most:
+            past = copy.deepcopy(cache)
+            with jitter:
+                moved = own_step(past, last)
+            allowed = max(allowed, _TIMES_THE_NOISE * _distance(moved, expected))
+    return error, min(allowed, most)
 
 
 def _distance(logits: Tensor, expected: Tensor) -> float:
