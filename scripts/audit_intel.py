@@ -2,7 +2,8 @@
 
 Every module must pass spirv-val, import only built-ins, and use fp64 only if it is for fp64 tensors. Intel's GPU
 compiler then compiles each kernel as the launcher would have it compiled. The code must not spill or, if it is a wide
-kernel's, move its data in narrow accesses. Results are cached by image and compiler.
+kernel's, move its data in narrow accesses. Attention and the matmuls must have no barrier in their main loops, and
+leave room in local memory for the work-groups that their grids count on. Results are cached by image and compiler.
 """
 
 import argparse
@@ -27,6 +28,9 @@ from xpu_ops.runtime.library import IMAGES
 from xpu_ops.runtime.sycl import LEVEL_ZERO_OPTIONS
 
 BATCH = 12  # kernels for each start of the compiler
+# A core of each target runs 1024 work-items at once, and has at least 128 KB of local memory for them.
+LOCAL_BYTES_PER_ITEM = 128
+MATMUL_GROUP = 64  # work-items: the fewest that a matmul's grid gives a work-group, but for very short rows
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,14 @@ class Kernel:
     @property
     def is_one_long_loop(self) -> bool:
         """Around it such a kernel reads and writes a few single elements, once."""
-        return self.name.startswith(("matmul::Matmul<", "attention::Attend<"))
+        return self.name.startswith(("matmul::Matmul<", "thin_matmul::", "experts::Experts<", "attention::Attend<"))
+
+    @property
+    def most_local(self) -> float:
+        """A work-group's share of a core's local memory, where the grid counts on all of a core's work-items."""
+        if self.name.startswith("attention::Attend<"):
+            return LOCAL_BYTES_PER_ITEM * (256 if self.is_wide else 128)
+        return LOCAL_BYTES_PER_ITEM * MATMUL_GROUP if self.is_one_long_loop and self.is_wide else math.inf
 
     @property
     def weights_per_pass(self) -> int:
@@ -117,6 +128,8 @@ def judge(kernel: Kernel, target: Target, code: Code | str) -> tuple[str, list[s
     if isinstance(code, str):
         return line, [f"does not compile: {code}"]
     faults = code.faults(kernel.is_wide, by_main_loop=kernel.is_one_long_loop)
+    if (code.local or 0) > kernel.most_local:
+        faults.append(f"takes {code.local} bytes of local memory, past {kernel.most_local}")
     if kernel.weights_per_pass:
         per_weight = code.loop_instructions / kernel.weights_per_pass
         line += f", {per_weight:.2f} instructions a weight"

@@ -9,6 +9,7 @@ WIDE_BYTES = 16
 LEAST_WIDE_SHARE = 0.75
 
 _ELEMENTS = r"d(\d+)(?:[uc]32h?)?(?:x(\d+))?"  # the bits of each, and how many
+_BARRIER = r"\bsync\.bar\b|\bfence\.ugm\b"
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,11 @@ class Code:
     stores: list[int]
     loop_instructions: int  # one pass of the main loop; 0 where no loop has a wide load
     loop_loads: list[int]
+    loop_barriers: int = 0  # and fences of global memory, in a pass of the main loop or of another that loads as much
+    local: int | None = None  # a work-group's bytes of local memory, unless the compiler is too old to say
 
     @classmethod
-    def read(cls, assembly: str, virtual_assembly: str, simd: int) -> "Code":
+    def read(cls, assembly: str, virtual_assembly: str, simd: int, description: str | None = None) -> "Code":
         def figure(name: str) -> int:
             return max(map(int, re.findall(rf"^//\.{name} (\d+)", assembly, re.MULTILINE)), default=0)
 
@@ -34,7 +37,8 @@ class Code:
             return _bytes_of(rf"lsc_{kind}\.ugm\S* \(M\d+, \d+\).*?:{_ELEMENTS}", virtual_assembly)
 
         figures = figure("instCount"), figure("spill size"), figure("private memory size")
-        return cls(simd, *figures, accesses("load"), accesses("store"), *_main_loop(assembly))
+        local = None if description is None else max(map(int, re.findall(r"slm_size: +(\d+)", description)), default=0)
+        return cls(simd, *figures, accesses("load"), accesses("store"), *_main_loop(assembly), local)
 
     def faults(self, is_wide: bool, by_main_loop: bool = False) -> list[str]:
         found = [f"spills {self.spilled} bytes"] * bool(self.spilled)
@@ -44,6 +48,8 @@ class Code:
         if is_wide and share < LEAST_WIDE_SHARE:
             scope = "main loop's bytes" if by_main_loop else "bytes"
             found.append(f"only {share:.0%} of its {scope} move in wide accesses")
+        if by_main_loop and self.loop_barriers:
+            found.append(f"its main loop has {self.loop_barriers} barriers and global fences")
         return found
 
     def __str__(self) -> str:
@@ -51,9 +57,11 @@ class Code:
             return " ".join(f"{count}x{width}B" for width, count in sorted(Counter(moved).items())) or "-"
 
         loop = f", main loop {self.loop_instructions} for {widths(self.loop_loads)}" * bool(self.loop_loads)
+        barriers = f" with {self.loop_barriers} barriers" * bool(self.loop_barriers)
         return (
             f"SIMD{self.simd:<2} {self.instructions:5} instructions, spills {self.spilled}, private {self.private}, "
-            f"loads {widths(self.loads)}, stores {widths(self.stores)}{loop}"
+            f"local {'unknown' if self.local is None else self.local}, "
+            f"loads {widths(self.loads)}, stores {widths(self.stores)}{loop}{barriers}"
         )
 
 
@@ -61,8 +69,8 @@ def _bytes_of(pattern: str, text: str) -> list[int]:
     return [int(bits) // 8 * int(count or 1) for bits, count in re.findall(pattern, text)]
 
 
-def _main_loop(assembly: str) -> tuple[int, list[int]]:
-    """The instructions and loads of the innermost loop with most wide loads. Both sides of a branch count."""
+def _main_loop(assembly: str) -> tuple[int, list[int], int]:
+    """The instructions, loads and barriers of the innermost loop with most wide loads. Both sides of a branch count."""
     lines: list[str] = []
     labels: dict[str, int] = {}
     ends: dict[int, int] = {}  # of each loop, by its start
@@ -77,7 +85,14 @@ def _main_loop(assembly: str) -> tuple[int, list[int]]:
     pattern = rf"load\.ugm\.{_ELEMENTS}\.a64"  # a uniform value's has a `t` before the last dot
     loads = {start: _bytes_of(pattern, "\n".join(lines[start:end])) for start, end in ends.items()}
     wide = {start: sum(width // WIDE_BYTES for width in moved) for start, moved in loads.items()}
-    loops = [start for start in ends if wide[start]]
-    innermost = [start for start in loops if not any(start < other < ends[start] for other in loops)]
-    main = max(innermost, key=wide.__getitem__, default=None)
-    return (0, []) if main is None else (ends[main] - main, loads[main])
+
+    def innermost(loops: list[int]) -> list[int]:
+        return [start for start in loops if not any(start < other < ends[start] for other in loops)]
+
+    main = max(innermost([start for start in ends if wide[start]]), key=wide.__getitem__, default=None)
+    if main is None:
+        return 0, [], 0
+    # Attention has a loop over the keys and another over the values.
+    peers = innermost([start for start in ends if sum(loads[start]) >= wide[main] * WIDE_BYTES])
+    barriers = (sum(bool(re.search(_BARRIER, line)) for line in lines[start : ends[start]]) for start in [main, *peers])
+    return ends[main] - main, loads[main], max(barriers)

@@ -21,7 +21,7 @@ from .intel_code import Code
 from .intel_driver import find_driver
 
 COMPILERS_KEPT = 4  # whose results the cache holds
-_DUMPS = {"IGC_ShaderDumpEnable": "1", "IGC_ShaderDumpRegexFilter": r".*\.(visa)?asm"}
+_DUMPS = {"IGC_ShaderDumpEnable": "1", "IGC_ShaderDumpRegexFilter": r".*\.((visa)?asm|zeinfo)"}
 
 
 @dataclass(frozen=True)
@@ -107,11 +107,14 @@ class Compiler:
 
 def _read_dumps(folder: Path, modules: Mapping[str, bytes], keep: Mapping[str, Path] | None) -> dict[str, Code | str]:
     found: dict[str, Code | str] = {}
+    descriptions = [path.read_text() for path in folder.glob("*.zeinfo")]  # what the driver is told of each module
     for dump in sorted(folder.glob("*_simd*.asm"), key=os.path.getmtime):  # after a spill it tries again
         assembly, virtual = dump.read_text(), dump.with_suffix(".visaasm")
         symbol = assembly.partition("\n")[0].removeprefix("//.kernel ").strip()
         if symbol in modules:  # a module with constants also gets a stub, Intel_Symbol_Table_Void_Program
-            found[symbol] = Code.read(assembly, virtual.read_text(), int(re.findall(r"_simd(\d+)", dump.name)[0]))
+            simd = int(re.findall(r"_simd(\d+)", dump.name)[0])
+            description = next((text for text in descriptions if symbol in text.split()), None)
+            found[symbol] = Code.read(assembly, virtual.read_text(), simd, description)
             if keep:
                 for path in dump, virtual:
                     shutil.copyfile(path, f"{keep[symbol]}{path.suffix}")

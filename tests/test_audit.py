@@ -32,7 +32,7 @@ def test_modules_import_only_built_ins_and_keep_fp64_apart(kernels):
 
 def test_the_rules_find_their_kernels(kernels):
     assert sum(kernel.is_wide for kernel in kernels.values()) > len(kernels) / 3
-    assert {name.partition("<")[0] for name, k in kernels.items() if k.is_one_long_loop} == {
+    assert {name.partition("<")[0] for name, k in kernels.items() if k.is_one_long_loop} >= {
         "matmul::Matmul",
         "attention::Attend",
     }
@@ -69,6 +69,40 @@ def test_the_main_loop_is_the_innermost_with_most_wide_loads():
     assert (code.loop_instructions, code.loop_loads) == (5, [16, 16])
 
 
+@pytest.mark.parametrize(
+    ("place", "faults"), [(0, 0), (3, 1), (5, 0), (6, 1), (9, 0)], ids=["before", "keys", "between", "values", "after"]
+)
+def test_a_barrier_in_a_main_loop_is_a_fault(place, faults):
+    wide, half = "load.ugm.d32x4.a64 (16|M0) r2:4 [r8:2]", "load.ugm.d32x2.a64 (16|M0) r2:2 [r8:2]"
+    lines = ["_0_1:", "nop", "_0_2:", wide, "jmpi _0_2", "_0_3:", half, half, "jmpi _0_3", "jmpi _0_1"]
+    lines[place:place] = [
+        "(W) send.slm (1|M0) r2 r43 null:0 // wr:1+0, rd:1; fence.slm.none.group // $1",
+        "(W) send.ugm (1|M0) r2 r43 null:0 // wr:1+0, rd:1; fence.ugm.none.group // $2",
+        "(W) sync.bar 0x0 // $3",
+    ]
+    code = Code.read("\n".join(lines), "lsc_load.ugm (M1, 8) V1:d32x4 flat[V2]:a64", 16)
+    for name in "attention::Attend<F16, PackWidth<8>, 4>", "matmul::Matmul<F16, matmul::Dense, PackWidth<8> >":
+        found = audit_intel.judge(audit_intel.Kernel(Path(), name), ARC, code)[1]
+        assert found == ["its main loop has 2 barriers and global fences"] * faults
+    assert code.faults(True) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [
+        ("attention::Attend<F16, PackWidth<8>, 4>", 32768),
+        ("attention::Attend<F16, PackWidth<1>, 4>", 16384),
+        ("matmul::Matmul<F16, matmul::Dense, PackWidth<8> >", 8192),
+    ],
+)
+def test_local_memory_has_a_budget(name, most):
+    def faults(local):
+        code = Code.read("_0_1:\nload.ugm.d32x4.a64 r2\njmpi _0_1", "", 8, f"      slm_size:        {local}\n")
+        return audit_intel.judge(audit_intel.Kernel(Path(), name), ARC, code)[1]
+
+    assert faults(most) == [] and faults(most + 4) == [f"takes {most + 4} bytes of local memory, past {most}"]
+
+
 @pytest.mark.parametrize(("loop", "faults"), [(640, []), (700, ["takes 5.47 instructions a weight, past 5"])])
 def test_the_4_bit_product_has_a_budget(loop, faults):
     kernel = audit_intel.Kernel(Path(), "matmul::Matmul<F16, matmul::Codes<4>, matmul::Block<1, 2, 2>, PackWidth<8> >")
@@ -99,6 +133,7 @@ def test_intel_compiler_output_is_read(kernels, compiler, tmp_path):
     wide, narrow, with_constants, fp64 = audit_intel.compile_for(compiler, batch, ARC, keep=tmp_path).values()
     assert wide.simd == 8 and wide.instructions > 100 and not wide.faults(True) and narrow.faults(True)
     assert with_constants.simd == 8 and with_constants.instructions > 500  # and not the stub that is dumped after it
+    assert wide.local == 0 and with_constants.local > 0
     assert isinstance(fp64, str) and "double" in fp64.lower()
     assert sorted(path.read_text().split()[1] for path in tmp_path.glob("*.asm")) == sorted(k.symbol for k in batch[:3])
 
