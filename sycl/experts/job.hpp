@@ -15,11 +15,14 @@ struct Layout {
   int32_t summed_slots;      // in a row of y: 1, or all of them on the way down
   int32_t rows, outputs;     // of an expert's matrix; in a row of y
   int32_t row_step, up_row;  // output i has its gate in row `i * row_step`, and its up `up_row` further on
-  Divisor pieces;            // of a row of weights, in HeldExperts
-  int32_t piece_bits;        // 1 where a piece is one nibble of a chunk, and 0 where it is a chunk
+  // HeldExperts gives each lane a piece of a row: a chunk, or with `piece_bits` of 1 one nibble of it.
+  Divisor pieces;
+  int32_t piece_bits;
+  int32_t first_pieces;             // of the summed slots, but for a shared expert that follows others
+  int32_t shared_lane, busy_lanes;  // the first lane that takes such an expert; the end of all that take any piece
   int64_t x_step, y_step, residual_step, shared_gate_step;  // from row to row
   float limit, alpha, up_shift;
-  bool is_down;
+  matmul::Flag is_down;
 };
 
 // A slot whose index is out of range reads expert 0, with a factor of 0.

@@ -15,10 +15,11 @@ struct PartSums {
 };
 
 // A GPU's. The lanes lie along the rows of all the slots that are summed, end to end, so that short rows fill them too.
-// Where a chunk of 4-bit codes has two groups, each of its nibbles is a piece.
+// A shared expert starts a sub-group, so that only offsets differ between lanes: Intel's GPUs have no registers for a
+// lane's own pointers. Where a chunk of 4-bit codes has two groups, each of its nibbles is a piece.
 template <class T, class Form, int Width> struct HeldExperts {
   using Block = matmul::Block<1, 4, 2>;
-  using Holding = matmul::Holding<T, Form, Block, Width>;
+  using Holding = matmul::Holding<T, Form, Block, Width, uint64_t>;
   using Shared = PartSums;
 
   static int32_t place(const Job<T, Width>&, bool half, int32_t row) { return Holding::place(half, row); }
@@ -42,21 +43,30 @@ template <class T, class Form, int Width> struct HeldExperts {
     const Layout& layout = job.layout;
     const Shape shape = job.strided();
     const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1);
-    const int32_t pieces = layout.summed_slots * layout.pieces.value;
+    const int32_t first_lane = sycl::group_broadcast(item.get_sub_group(), lane);
     float squares = 0;
 #pragma nounroll
-    for (int32_t start = 0; start < pieces; start += lanes) {
-      const auto piece = layout.pieces.divide(std::min(start + lane, pieces - 1));
-      const bool exists = start + lane < pieces, is_high = piece.remainder & layout.piece_bits;
+    for (int32_t start = 0; start + first_lane < layout.busy_lanes; start += lanes) {
+      const bool is_after = start + first_lane >= layout.shared_lane;
+      const bool is_shared = is_after || job.first_slot == layout.chosen;
+      const int32_t number = start + lane + (is_after ? layout.first_pieces - layout.shared_lane : 0);
+      const int32_t end = layout.first_pieces + (is_after ? layout.pieces.value : 0), own = std::min(number, end - 1);
+      const auto piece = layout.pieces.divide(own);
+      const bool is_high = own & layout.piece_bits;
       const uint32_t chunk = piece.remainder >> layout.piece_bits;
       const int32_t column = matmul::Chunk<T, Form, Width, kPackBytes>::column(chunk, 0) + 16 * is_high;
+
       const Slot slot = job.slot(piece.quotient);
-      const float factor = exists ? slot.factor : 0;
-      const matmul::Portion portion{{is_high ? 0 : factor, layout.piece_bits && !is_high ? 0 : factor},
-                                    exists && !is_high};
-      const Share<T> share = job.share(slot);
-      Holding holding(item, share, job.inputs(piece.quotient), job.operands.gain, shape);
-      holding.template run_down<HasShifts>(item, part, chunk, shape.group_size.divide(column).quotient, portion, sums);
+      const uint32_t first_row = is_shared ? 0 : slot.expert * layout.rows;
+      const float factor = number < end ? slot.factor : 0;
+      const matmul::Portion portion{own >> layout.piece_bits,
+                                    {is_high ? 0 : factor, layout.piece_bits && !is_high ? 0 : factor},
+                                    number < end && !is_high};
+      const Share<T> share = job.share({0, 0, is_shared, true});
+      Holding holding(item, share, job.inputs(0), job.operands.gain, shape);
+      holding.template run_down<HasShifts>(item, part, first_row * job.shape.packs + chunk,
+                                           first_row * job.shape.groups + shape.group_size.divide(column).quotient,
+                                           portion, sums);
       squares += holding.squares;
     }
     return squares;
@@ -72,7 +82,7 @@ inline void keep_sums(Item item, const float (&products)[2], float squares, floa
 
 // The CPU device's, and a GPU's for what packs do not divide. The slots take turns.
 template <class T, class Form> struct StreamedExperts {
-  using Streaming = matmul::Streaming<T, Form, matmul::Block<1, matmul::kBitsOf<Form> ? 4 : 2, 1>, 1>;
+  using Streaming = matmul::Streaming<T, Form, matmul::Block<1, matmul::kBitsOf<Form> == 4 ? 4 : 2, 1>, 1>;
   using Shared = typename Streaming::Shared;
 
   static int32_t place(const Job<T, 1>& job, bool half, int32_t row) { return half * job.shape.half_rows + row; }

@@ -1,7 +1,7 @@
 // The choice of a token's experts from its router's logits, by one sub-group.
 #pragma once
 #include "../common/exp.hpp"
-#include "../common/launch.hpp"
+#include "../matmul/problem.hpp"
 
 namespace experts {
 
@@ -10,7 +10,7 @@ constexpr int kMaxExperts = 1024, kMaxChosen = 16;
 struct RouterShape {
   int32_t experts, chosen;
   int64_t step;  // of the logits, from token to token
-  bool is_fp32, renormalizes;
+  matmul::Flag is_fp32, renormalizes;
 };
 
 // A key for each expert, in the order of the logits, with NaN at the top as in torch.topk. 0 is one that is taken.

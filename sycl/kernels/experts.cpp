@@ -14,7 +14,8 @@ namespace experts {
 using matmul::Codes, matmul::Dense, matmul::expect, matmul::expect_tensor, matmul::is_contiguous, matmul::Weights;
 
 constexpr int kMaxTokens = 128;
-constexpr int32_t kMaxLength = 1 << 21;  // offsets within a work-group's rows are 32-bit
+// Offsets within a token's slots are 32-bit, and so are the numbers of a stack's chunks and the offsets of its scales.
+constexpr int64_t kMaxLength = 1 << 21, kMaxWeights = int64_t(1) << 34;
 
 template <class T, class Form, class Width> struct Experts {
   static constexpr int kWidth = Width::value;
@@ -132,7 +133,7 @@ struct Call {
 // counts, so they are as few as let the device run all the work-groups at once.
 uint32_t held_lanes(const Device& device, int64_t y_rows, const Layout& layout, Shape& shape) {
   const int32_t most = std::min({256u, device.max_group, matmul::kMaxParts * device.sub_group}) / device.sub_group;
-  const int32_t needed = ceil_div<int64_t>(int64_t(layout.summed_slots) * layout.pieces.value, device.sub_group);
+  const int32_t needed = ceil_div(layout.busy_lanes, device.sub_group);
   int32_t parts = ceil_div(needed, ceil_div(needed, most));
   const auto items = [&] {
     return y_rows * ceil_div(layout.outputs, Share<float>::count(shape)) * parts * device.sub_group;
@@ -164,6 +165,9 @@ template <class T, class Form, class Width> void start(Queue& queue, const Call&
   } else {
     layout.piece_bits = matmul::kBitsOf<Form> == 4 && shape.group_size.value % 32;
     layout.pieces = Divisor::of(shape.packs << layout.piece_bits);
+    layout.first_pieces = std::min(layout.summed_slots, layout.chosen) * layout.pieces.value;
+    layout.shared_lane = ceil_div(layout.first_pieces, device.sub_group) * device.sub_group;
+    layout.busy_lanes = layout.shared_lane + (layout.summed_slots > layout.chosen ? layout.pieces.value : 0);
     lanes = held_lanes(device, y_rows, layout, shape);
   }
   layout.blocks = Divisor::of(ceil_div(layout.outputs, Share<T>::count(shape)));
@@ -248,6 +252,7 @@ Call call_of(const Tensor& x, const Tensor& y, int64_t tokens, const Stack& stac
   expect(length > 0 && length <= kMaxLength, "rows of 1 to 2^21 elements");
   expect(experts > 0 && chosen > 0 && chosen <= kMaxChosen, "a choice of 1 to 16 experts, from at least one");
   checked_count(experts * rows, "rows in a stack");
+  expect(experts * rows * length <= kMaxWeights, "a stack of at most 2^34 weights");
   check_matrix(stack.weights, stack, x.dtype, experts, rows, length);
   expect_tensor("the choice's indices", choice.indices, DType::Int32, {tokens, chosen});
   expect_tensor("the choice's weights", choice.weights, DType::Float32, {tokens, chosen});

@@ -10,11 +10,11 @@ constexpr int kMaxAdapterRank = 256;
 struct AdapterShape {
   int32_t rank, inputs_step;
   float scale;
-  bool is_fp32;  // its weights. Otherwise they have x's type.
+  Flag is_fp32;  // its weights. Otherwise they have x's type.
 };
 struct AdapterShapes {
   AdapterShape of[kMatrices];
-  bool has_any;
+  Flag has_any;
 };
 
 // Nothing here is picked or read before the sums are done, so that a launch with no adapters pays no register for them.

@@ -77,7 +77,7 @@ template <class T> struct Result {
       const int32_t matrix =
           (share.y_start >= shape.outputs[0]) + (share.y_start >= shape.outputs[0] + shape.outputs[1]);
 #pragma nounroll
-      for (int32_t half = 0; half <= int32_t(shape.is_gated); ++half) {
+      for (int32_t half = 0; half <= shape.is_gated; ++half) {
         const float term = adapters.term<T, Width>(matrix + half, input, output);
         added[0] += half ? 0 : term, added[1] += half ? term : 0;
       }

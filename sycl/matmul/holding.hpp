@@ -8,13 +8,23 @@ namespace matmul {
 
 constexpr int kMaxHeldRows = 32;  // of a work-group, which is one team
 
-// How much of its chunk of x a work-item holds. One past the row's end holds zeros.
+// On Intel's GPUs a kernel's arguments take registers too, which leaves no room for two batches of 4-bit codes with
+// shifts. One is enough there: on a B580 that is 1.3 MB in flight, or 2.9 us of its bandwidth.
+#ifdef __SPIR__
+constexpr bool kLacksRegisters = true;
+#else
+constexpr bool kLacksRegisters = false;
+#endif
+
+// What a work-item holds of x. One past the row's end holds zeros.
 struct Portion {
+  int32_t chunk;
   float factors[2];  // for the columns of 4-bit codes' low nibbles, and of their high ones. Other forms take the first.
   bool adds_squares;
 };
 
-template <class T, class Form, class Block, int Width> class Holding {
+// An Offset holds the bytes from a half's first row to any chunk that is read.
+template <class T, class Form, class Block, int Width, class Offset = uint32_t> class Holding {
   using Chunk = matmul::Chunk<T, Form, Width, kPackBytes>;
   using Input = Pack<T, Width>;
   static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kRuns = Chunk::kRuns, kBits = kBitsOf<Form>;
@@ -35,11 +45,12 @@ template <class T, class Form, class Block, int Width> class Holding {
   const Shape& shape;
   const T *const x, *const gain;
 
-  // `chunk` and `group` count from the halves' first rows. The rows of a share are few enough for 32 bits.
+  // `chunk` and `group` count from the halves' first rows.
   template <bool HasShifts> Loaded load(uint32_t chunk, uint32_t group) const {
     Loaded to;
     unrolled<kRows>([&](int r) {
-      to.chunks[r] = Chunk::load(share.halves[r / kHalf].weights + (chunk + r % kHalf * shape.packs) * kPackBytes, 0);
+      to.chunks[r] =
+          Chunk::load(share.halves[r / kHalf].weights + Offset(chunk + r % kHalf * shape.packs) * kPackBytes, 0);
     });
     const auto read = [&](const uint16_t* plane, int r) {
       return *reinterpret_cast<const uint16_t*>(reinterpret_cast<const uint8_t*>(plane) +
@@ -52,7 +63,8 @@ template <class T, class Form, class Block, int Width> class Holding {
 
   // Factors stand in for branches: with one around the norm Intel's compiler would spill, and with one around each
   // load it would wait for the last.
-  Held hold(int32_t chunk, const Portion& portion) {
+  Held hold(const Portion& portion) {
+    const int32_t chunk = portion.chunk;
     const T* const gains = gain ? gain : x;
     float own_squares = 0;
     Held held{};
@@ -105,7 +117,7 @@ template <class T, class Form, class Block, int Width> class Holding {
       const uint32_t chunk = std::min(start + lane, shape.packs - 1);
       const uint32_t group = shape.group_size.divide(Chunk::column(chunk, 0)).quotient;
       const bool exists = start + lane < shape.packs;
-      run_down<HasShifts>(item, part, chunk, group, {{float(exists), float(exists)}, exists}, sums);
+      run_down<HasShifts>(item, part, chunk, group, {int32_t(chunk), {float(exists), float(exists)}, exists}, sums);
     }
   }
 
@@ -122,8 +134,15 @@ template <class T, class Form, class Block, int Width> class Holding {
   template <bool HasShifts>
   void run_down(Item item, const Part& part, uint32_t chunk, uint32_t group, const Portion& portion, float* sums) {
     const int32_t rows = 2 * shape.half_rows;
+    if constexpr (HasShifts && kBits == 4 && kLacksRegisters) {
+      const Held held = hold(portion);
+#pragma nounroll
+      for (int32_t row = 0; row < rows; row += kRows, chunk += kHalf * shape.packs, group += kHalf * shape.groups)
+        multiply<true>(item, part, load<true>(chunk, group), held, sums + row);
+      return;
+    }
     Loaded loaded = load<HasShifts>(chunk, group);
-    const Held held = hold(chunk, portion);
+    const Held held = hold(portion);
     const auto next = [&] {
       chunk += kHalf * shape.packs, group += kHalf * shape.groups;
       return load<HasShifts>(chunk, group);

@@ -12,6 +12,9 @@ template <int Inputs, int Rows, int Depth> struct Block {
   static constexpr int kInputs = Inputs, kRows = Rows, kDepth = Depth;
 };
 
+// A bool among a kernel's arguments. On Intel GPUs each byte of a real one's padding would take a word of a register.
+using Flag = int32_t;
+
 enum class Activation : int32_t { None, Silu, Gelu, GeluTanh };
 
 struct Shape {
@@ -27,7 +30,7 @@ struct Shape {
 
   float inverse_length, eps, gain_shift, scale, cap;
   Activation activation;
-  bool is_gated, is_normed;
+  Flag is_gated, is_normed;
   // How to read a group, as numbers: around a flag, compilers would copy the loops or fill them with branches.
   uint32_t bf16_bits;        // all ones for bf16 scales, and none for fp16
   float of_zero, of_offset;  // -1 with zeros; 1 with offsets; otherwise 0
