@@ -21,7 +21,8 @@ sys.path.insert(0, str(ROOT))
 
 from tests.decode.compare import assert_planned, padded  # noqa: E402
 from tests.hf.compare import TOLERANCE, kernels_only, mismatches, observe, patched_copy  # noqa: E402
-from tests.hf.tiny import tiny_model, tokens  # noqa: E402
+from tests.hf.layer_kinds import missing_kinds, model_with_every_layer  # noqa: E402
+from tests.hf.tiny import tokens  # noqa: E402
 from tests.support import count_launches  # noqa: E402
 from xpu_ops.hf import PatchReport  # noqa: E402
 
@@ -56,10 +57,10 @@ def rotary_model_types() -> list[str]:
 def try_model(model_type: str, device: torch.device) -> TypeResult:
     ids = tokens(device=device)
     try:
-        observe(tiny_model(model_type).to(device), ids)
+        observe(model_with_every_layer(model_type).to(device), ids)
     except Exception as error:
         return TypeResult(model_type, unbuilt=type(error).__name__)
-    stock = tiny_model(model_type).to(device)  # a fresh one, as some models keep state between calls
+    stock = model_with_every_layer(model_type).to(device)  # a fresh one, as some models keep state between calls
     try:
         model, report = patched_copy(stock)
         names = [entry.name for entry in report.patched]
@@ -72,6 +73,7 @@ def try_model(model_type: str, device: torch.device) -> TypeResult:
     columns = [op for op in report.ops if op not in ("delta_rule", "decode")]
     cells = {op: describe(report, op, launches[op] > 0, fallbacks) for op in columns}
     faults = mismatches(got, observe(stock, ids, names))
+    faults += [f"its tiny model lacks {kind}" for kind in sorted(missing_kinds(model_type))]
     cells["decode"] = PLANNED if report.decode else report.decode.detail
     if report.decode:
         faults += decode_faults(stock, model, device)
@@ -105,11 +107,12 @@ def render(results: list[TypeResult], device: torch.device) -> str:
         f"Written by `python scripts/support_table.py` with transformers {transformers.__version__} and torch "
         f"{torch.__version__}, on `{device.type}`.",
         "",
-        "The script builds a tiny random model of every causal-LM type that has rotary code, and",
-        "[patches](patching.md) it. It compares the output of each patched module, the logits and every gradient with",
-        f"those of the stock (unpatched) model, in fp32, to {TOLERANCE:g} of the tensor's largest value. A type that",
-        "takes the [decode plan](decoding.md), the recorded list of one token's fused launches, must also generate",
-        "the stock model's tokens, logits and KV cache, for a padded batch and for a single sequence.",
+        "The script builds a tiny random model of every causal-LM type that has rotary code, with each kind of layer",
+        "that the type's default configuration has, and [patches](patching.md) it. It compares the output of each patched",
+        "module, the logits and every gradient with those of the stock (unpatched) model, in fp32, to",
+        f"{TOLERANCE:g} of the tensor's largest value. A type that takes the [decode plan](decoding.md), the recorded list",
+        "of one token's fused launches, must also generate the stock model's tokens, logits, KV cache and recurrent",
+        "states, for a padded batch and for a single sequence.",
         "",
         "| Types with rotary code | Built | Run the RoPE kernel | Decode on the plan | Wrong |",
         "|---|---|---|---|---|",

@@ -64,7 +64,9 @@ template <class T> struct Rowwise {
         factor = sycl::rsqrt(mean_of([&](float value) { return (value - mean) * (value - mean); }) + shape.eps);
       }
       float results[kColumns];
-      const auto change = [&](auto function) { unrolled<kColumns>([&](int c) { results[c] = function(c, results[c]); }); };
+      const auto change = [&](auto function) {
+        unrolled<kColumns>([&](int c) { results[c] = function(c, results[c]); });
+      };
       unrolled<kColumns>([&](int c) { results[c] = (values[c] - mean) * factor; });
       if (gain) change([&](int c, float value) { return value * (gains[c] + shape.gain_shift); });
       if (bias) change([&](int c, float value) { return value + biases[c]; });

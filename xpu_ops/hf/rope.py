@@ -13,6 +13,7 @@ from .facts import Guard, guard_of
 from .fallback import CHANGED, REFUSALS, warn_refused, warn_stock
 from .forms import Form, Method
 from .functions import namespace_of, with_globals
+from .sinks import sink_replacements
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class Rotary(Form):
 def _with_kernels(stock: type[nn.Module], name: str, rotations: tuple[Rotation, ...], guard: Guard) -> Method:
     stock_method, subject, holds = getattr(stock, name), stock.__name__, guard.holds
     namespace = namespace_of(inspect.unwrap(stock_method))
-    copy, refresh_globals = with_globals(stock_method, {r.name: on_kernel(r, namespace, subject) for r in rotations})
+    replacements = {r.name: on_kernel(r, namespace, subject) for r in rotations}
+    copy, refresh_globals = with_globals(stock_method, replacements | sink_replacements(namespace))
 
     @functools.wraps(stock_method)
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

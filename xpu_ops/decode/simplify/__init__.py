@@ -31,6 +31,7 @@ def _rewritten(nodes: list[Node], result: View, rules: Sequence[Rule], dtype: to
         while new := next(filter(None, (rule(node, facts) for rule in rules)), None):
             node = new
         if node is not old:
+            order |= dict.fromkeys(view.node for view in node.inputs())  # a rule may make one of them too
             facts.users[node] |= facts.users[old]
         replaced[old], order[node] = node, None
     return list(order), renewed(result)

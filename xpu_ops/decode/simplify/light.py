@@ -2,7 +2,7 @@
 
 from ...ops.glu import ACTIVATIONS
 from ...ops.matmul import FusedNorm
-from ..graph import Angles, Concat, Gate, Node, Normalize, RopeTables, Rotate, Scale, View, changed
+from ..graph import Angles, Concat, Gate, Map, Node, Normalize, RopeTables, Rotate, Scale, View, changed
 from .matching import (
     Facts,
     averaged,
@@ -98,6 +98,16 @@ def _rotation(node: Node, _: Facts) -> Node | None:
     return None
 
 
+def _scaled_rotation(node: Node, _: Facts) -> Node | None:
+    """A factor for the whole token may come first, so that attention still does the rotation."""
+    for rotated, factor in either_way(node, "mul"):
+        if (rotation := whole(rotated, Rotate)) and for_each_row(factor, node.width):
+            shape = rotation.x.shape
+            spread = factor._replace(shape=shape, strides=(0,) * len(shape))
+            return changed(rotation, x=View.of(Map(node.width, node.dtype, "mul", (rotation.x, spread)), shape))
+    return None
+
+
 def _swaps_halves(joined: Concat | None, x: View) -> bool:
     if not joined or len(joined.parts) != 2 or joined.axis != len(x.shape) - 1 or x.shape[-1] % 2:
         return False
@@ -109,4 +119,4 @@ def _swaps_halves(joined: Concat | None, x: View) -> bool:
     return negated.x.is_same(second) and joined.parts[1].is_same(first)
 
 
-RULES = (_scale, _merged_scales, _rms_norm, _centered, _gain, _bias, _gate, _rotation)
+RULES = (_scale, _merged_scales, _rms_norm, _centered, _gain, _bias, _gate, _rotation, _scaled_rotation)

@@ -244,8 +244,11 @@ def _normalized(values: Values, y: Tensor, x: Tensor, shape: list[int], norm: Fu
 
 @handles("layer_norm")
 def _layer_norm(values: Values, y: Tensor, input: Tensor, normalized_shape: list[int], **given: Any) -> Tensor:
-    norm, bias = FusedNorm(values.weight(given["weight"]), float(given["eps"])), values.weight(given["bias"])
-    return _normalized(values, y, input, normalized_shape, norm, centers=True, bias=bias)
+    """The rules give the norm its gain and its bias, if they are the model's own."""
+    result = _normalized(values, y, input, normalized_shape, FusedNorm(None, float(given["eps"])), centers=True)
+    for op, operand in ("mul", given["weight"]), ("add", given["bias"]):
+        result = result if operand is None else values.map(op, y, result, operand)
+    return result
 
 
 @handles("rms_norm")

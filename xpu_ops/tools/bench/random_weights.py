@@ -45,6 +45,10 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device, recipe: 
     for parameter in model.parameters():
         if parameter.is_meta:  # the biases of experts
             draw(parameter, _USUAL_STD)
+    for module in model.modules():
+        # Gemma 4 leaves the scores' scale to this gain. With ones, a rounding error would grow with each layer.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "k_norm"):
+            module.get_parameter("k_norm.weight").mul_(len(module.get_parameter("k_norm.weight")) ** -0.5)
     patch(model.to(device))
     return model
 
