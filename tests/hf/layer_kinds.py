@@ -45,7 +45,7 @@ def model_with_every_layer(model_type: str) -> Any:
 
 
 def missing_kinds(model_type: str) -> set[str]:
-    """The classes of modules and kinds of layers that the type's default configuration has, and the tiny model lacks."""
+    """The modules' classes and the layers' kinds that the type's default model has, and the tiny one lacks."""
     with contextlib.suppress(AttributeError, KeyError, TypeError):  # some defaults make no model
         tiny = _kinds(tiny_config(model_type, **_SETTINGS.get(model_type, {})))
         return _kinds(transformers.CONFIG_MAPPING[model_type]()) - tiny

@@ -43,7 +43,7 @@ class KvState:
     def __init__(self, heads: Heads, slots: int, window: int, dtype: torch.dtype, device: torch.device) -> None:
         self._window, self._firsts = window, [0] * slots
         self._rows = torch.empty(2, heads.kv_heads, slots, 0, heads.head_dim, dtype=dtype, device=device)
-        self.starts = torch.zeros(slots, dtype=torch.int32, device=device)
+        self.starts = torch.empty(slots, dtype=torch.int32, device=device)
 
     @property
     def memory(self) -> Tensor:
@@ -58,6 +58,7 @@ class KvState:
         ):
             return False
         self._move(lengths, max(map(self.kept, lengths)) + room)
+        self._send_starts()
         return True
 
     def held(self, slots: slice, length: int) -> Sequence[Tensor]:
@@ -84,7 +85,6 @@ class KvState:
             if kept := self.kept(length):
                 rows[:, :, slots, :kept] = self._rows[:, :, slots, length - kept - first : length - first]
         self._rows, self._firsts = rows, [length - self.kept(length) for length in lengths]
-        self._send_starts()
 
     def _send_starts(self) -> None:
         starts = [slot * self._rows.shape[3] - first for slot, first in enumerate(self._firsts)]

@@ -16,6 +16,14 @@ from .matching import (
 )
 
 
+def _repeated(node: Node, facts: Facts) -> Node | None:
+    """A norm may take the mean off twice: for the variance, and for its result."""
+    if pair := operands(node, "sub"):
+        first = facts.maps.setdefault(("sub", node.dtype, *pair), node)
+        return None if first is node else first
+    return None
+
+
 def _scale(node: Node, _: Facts) -> Node | None:
     match with_number(node, "mul"), operands(node, "div"), operands(node, "tanh"):
         case (x, factor), _, _:
@@ -119,4 +127,4 @@ def _swaps_halves(joined: Concat | None, x: View) -> bool:
     return negated.x.is_same(second) and joined.parts[1].is_same(first)
 
 
-RULES = (_scale, _merged_scales, _rms_norm, _centered, _gain, _bias, _gate, _rotation, _scaled_rotation)
+RULES = (_repeated, _scale, _merged_scales, _rms_norm, _centered, _gain, _bias, _gate, _rotation, _scaled_rotation)

@@ -17,6 +17,8 @@ class Facts(NamedTuple):
     """None stands for whoever takes the result."""
     dtype: torch.dtype
     """The model's."""
+    maps: dict[tuple[Any, ...], Node]
+    """Those so far, by their op and operands."""
 
     @classmethod
     def of(cls, nodes: Sequence[Node], result: Node, dtype: torch.dtype) -> "Facts":
@@ -24,7 +26,7 @@ class Facts(NamedTuple):
         for node in nodes:
             for view in node.inputs():
                 users[view.node].add(node)
-        return cls(users, dtype)
+        return cls(users, dtype, {})
 
     def only(self, view: Any, kind: type[_N]) -> _N | None:
         """As `whole`, for a node that has one user."""

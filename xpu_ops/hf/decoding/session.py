@@ -40,7 +40,7 @@ class Session:
         self._end = self.length  # of the room in the states
         self._slots: Slots | None = None
         self._context: Context | None = None
-        self._published = self._tensors_in_cache()
+        self._published: list[Any] | None = self._tensors_in_cache()
         self._counts: Tensor | None = None
         self._is_per_token = any(call.is_per_token for call in calls)
         self._undo: Callable[[], None] | None = None
@@ -69,6 +69,8 @@ class Session:
                 self._context.angles[key].copy_(angles)
             self._context.angle_starts.copy_(self._plan.tokens.slots - self.length)
         self._plan.replay(as_graph)
+        if self._slots:
+            self._slots.run(self._batch)
 
     def commit(self) -> None:
         self.length += 1
@@ -78,11 +80,12 @@ class Session:
 
     def is_intact(self) -> bool:
         """Whether the cache still holds what we last put there."""
-        return self._tensors_in_cache() == self._published
+        return self._published is None or self._tensors_in_cache() == self._published
 
     def publish(self) -> None:
         """Brings the cache up to the last step that was committed, unless someone else has changed it."""
         if self._slots and self.is_intact():
+            self._published = None  # so that after an interruption, `close` still finishes this
             for key in self._slots.states:
                 self._hand_over(self._slots, key)
             if self._counts is not None:
@@ -102,7 +105,7 @@ class Session:
                     caches.write(self._cache, key, [_compact(x) for x in tensors])
 
     def _hand_over(self, slots: Slots, key: StateKey) -> None:
-        caches.write(self._cache, key, slots.held(self._batch, key))
+        caches.write(self._cache, key, slots.states[key].held(self._batch, self.length))
         if key.kind == "kv" and caches.window_of(self._cache, key):
             self._cache.layers[key.layer].cumulative_length = self.length
 
