@@ -25,6 +25,7 @@ from scripts.builder.toolchain import BuildError, from_conda
 from scripts.intel_code import WIDE_BYTES, Code
 from scripts.ocloc import Compiler, run
 from xpu_ops.runtime.library import IMAGES
+from xpu_ops.runtime.library import kernels as binding
 from xpu_ops.runtime.sycl import LEVEL_ZERO_OPTIONS
 
 BATCH = 12  # kernels for each start of the compiler
@@ -76,7 +77,7 @@ class Kernel:
     def most_local(self) -> float:
         """A work-group's share of a core's local memory, where the grid counts on all of a core's work-items."""
         if self.name.startswith("attention::Attend<"):
-            return LOCAL_BYTES_PER_ITEM * (256 if self.is_wide else 128)
+            return LOCAL_BYTES_PER_ITEM * (binding.KV_SPLIT_ITEMS if self.is_wide else binding.NARROW_KV_SPLIT_ITEMS)
         return LOCAL_BYTES_PER_ITEM * MATMUL_GROUP if self.is_one_long_loop and self.is_wide else math.inf
 
     @property

@@ -4,7 +4,9 @@
 
 namespace attention {
 
-constexpr int kGroup = 256;  // work-items, at most, in a work-group with packs. Without them it is one sub-group.
+// The work-items of a work-group with packs. One without is a sub-group, but takes the place of kNarrowGroup of them: a
+// core of the CPU, or 16 KB of a GPU's local memory.
+constexpr int kGroup = 256, kNarrowGroup = 128;
 
 // What a work-group does: one split of one token's sequence, for a bundle of one KV head's query heads.
 struct Job {
@@ -22,18 +24,19 @@ struct Job {
 
 template <int Width, int Heads> struct Group {
   static constexpr bool kIsWide = Width > 1;
-  static constexpr int kHeadDim = 4 * kMaxHeadDim / Heads;   // at most
-  static constexpr int kTile = kIsWide ? 4096 / Heads : 64;  // keys whose scores are held at once
-  static constexpr int kQuad = std::min(Width, 4);           // floats that one access to local memory moves
+  static constexpr int kHeadDim = Heads > 4 ? kMaxHeadDim / 2 : kMaxHeadDim;  // at most
+  static constexpr int kTile = kIsWide ? 4096 / Heads : 64;                   // keys whose scores are held at once
+  static constexpr int kQuad = std::min(Width, 4);  // floats that one access to local memory moves
+  static constexpr int kSums = Heads * kTile;
   static constexpr int kSubGroups = kIsWide ? kGroup / 4 : 1;
 
   // With packs it is under 32 KB: the 128 KB of an Intel core then hold the four work-groups that the core can run.
   struct alignas(kPackBytes) Shared {
     float queries[Heads][Width / kQuad][kHeadDim / Width * kQuad];  // by a pack's quads, which avoids bank conflicts
     union {
-      float new_token[2][kHeadDim];                 // its key and its value, before their norms' factors
-      float scores[Heads][kTile];                   // and then their weights
-      float sums[2][kIsWide ? kGroup * Width : 1];  // of two heads, by line and then by feature
+      float new_token[2][kHeadDim];  // its key and its value, before their norms' factors
+      float scores[Heads][kTile];    // and then their weights
+      float sums[kSums];             // the work-items' quads of weighted sums
     };
     uint8_t seen[kTile];
     float squares[Heads + 2][kSubGroups];             // of the queries, the key and the value
@@ -45,10 +48,11 @@ template <int Width, int Heads> struct Group {
   const int32_t index, items;  // the work-item's number, and how many there are
   const int32_t lanes, lane, sub_group, sub_groups;
 
-  explicit Group(Item item)
+  // `zero` is 0. If the compiler cannot see that, it computes anew what follows from the work-item's number.
+  explicit Group(Item item, int32_t zero = 0)
       : item(item),
         shared(*sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group())),
-        index(item.get_local_id(1)),
+        index(item.get_local_id(1) + (kIsWide ? zero : 0)),
         items(item.get_local_range(1)),
         lanes(kIsWide ? item.get_sub_group().get_max_local_range()[0] : items),
         lane(kIsWide ? index & (lanes - 1) : index),

@@ -4,24 +4,28 @@
 
 namespace attention {
 
-// One feature of a head after its gain and its rotation, as a weighted sum of two from before. No branch depends on
-// the head, so the loads of several are in flight together.
+// A choice that does not become a branch around the load of `a`, which would make each load wait for the last.
+inline float either(bool is_a, float a, float b) {
+  return sycl::bitselect(b, a, sycl::bit_cast<float>(-int32_t(is_a)));
+}
+
+// One feature of a head after its gain and its rotation, as a weighted sum of two from before.
 struct Blend {
   int32_t own, other;
-  float cos = 1, sin = 0, sign = 0;
+  float cos, sin;
 
-  Blend(int32_t at, const float* cosines, const float* sines, const Rotation& rotation) : own(at), other(at) {
-    if (at >= 2 * rotation.pairs) return;
+  Blend(int32_t at, const float* cosines, const float* sines, const Rotation& rotation) {
+    const bool turns = at < 2 * rotation.pairs;
     const int32_t side = rotation.writes_adjacent ? at & 1 : at >= rotation.pairs;
     const int32_t pair = rotation.writes_adjacent ? at >> 1 : at - side * rotation.pairs;
     const auto place = [&](int32_t s) { return rotation.reads_adjacent ? 2 * pair + s : pair + s * rotation.pairs; };
-    own = place(side), other = place(1 - side);
-    cos = cosines[rotation.is_full_width ? at : pair];
-    sin = sines[rotation.is_full_width ? at : pair];
-    sign = side ? rotation.sign : -rotation.sign;
+    own = turns ? place(side) : at, other = turns ? place(1 - side) : at;
+    const uint32_t angle = !turns ? 0 : rotation.is_full_width ? at : pair;
+    cos = either(turns, cosines[angle], 1);
+    sin = either(turns, sines[angle] * (side ? rotation.sign : -rotation.sign), 0);
   }
 
-  float of(float own_value, float other_value) const { return sycl::fma(own_value, cos, other_value * sign * sin); }
+  float of(float own_value, float other_value) const { return sycl::fma(own_value, cos, other_value * sin); }
 };
 
 template <class T, int Width, int Heads> struct NewToken {
@@ -38,13 +42,12 @@ template <class T, int Width, int Heads> struct NewToken {
       const Blend blend(at, cos, sin, shape.rotation);
       T own[Heads + 1], other[Heads + 1];
       unrolled<Heads + 1>([&](int h) {
-        const T* const head = h == kKey ? k : q + std::min(h, heads - 1) * shape.q.head_step;
-        own[h] = head[blend.own], other[h] = head[blend.other];
+        const uint32_t head = h < heads ? h * shape.q.head_step : 0;
+        own[h] = (h == kKey ? k : q)[head + blend.own], other[h] = (h == kKey ? k : q)[head + blend.other];
       });
-      // Without a gain it reads q and drops that, as a branch would make each load wait for the last.
       const auto gain = [&](const T* gains, const HeadNorm& norm, int32_t feature) {
         const float stored = (gains ? gains : q)[feature];
-        return sycl::select(1.0f, stored + norm.gain_shift, int32_t(gains != nullptr));
+        return either(gains != nullptr, stored + norm.gain_shift, 1);
       };
       const T value = v[at];
       const float gains[] = {gain(q_gain, shape.q_norm, blend.own), gain(q_gain, shape.q_norm, blend.other),

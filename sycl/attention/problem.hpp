@@ -10,7 +10,10 @@ constexpr float kLowest = std::numeric_limits<float>::lowest(), kNever = -std::n
 
 // The positions that a token sees, and their division into splits.
 struct KvSplits {
-  int32_t window, least;  // a split has at least `least` positions
+  // Positions in a split. At 192 on an H100, 16 were up to 0.8 us slower for their merge, and 48 up to 1.4 us.
+  static constexpr int32_t kLeast = 32;
+
+  int32_t window;
   Divisor count;
 
   struct Span {
@@ -18,7 +21,7 @@ struct KvSplits {
   };
   Span at(int32_t position) const {
     const int32_t begin = std::max(0, position + 1 - window);
-    return {begin, position + 1, std::max(least, count.divide(position - begin + count.value).quotient)};
+    return {begin, position + 1, std::max(int32_t{kLeast}, count.divide(position - begin + count.value).quotient)};
   }
 };
 
@@ -32,7 +35,8 @@ struct Rotation {
 
 // The strides of a tensor of [tokens, heads, head_dim].
 struct HeadStrides {
-  int64_t token_step, head_step;
+  int64_t token_step;
+  int32_t head_step;  // a token's heads are within 2^30 elements
 
   int64_t offset(int32_t token, int32_t head) const { return token * token_step + head * head_step; }
 };

@@ -85,8 +85,9 @@ static void check(const Tensor& q, const Tensor& y, const Projections& projectio
   expect(!scoring.sinks || is(scoring.sinks, q.dtype, {heads}) || is(scoring.sinks, DType::Float32, {heads}),
          "a sink for each head, in q's dtype or fp32");
   expect(partials && partials.dtype == DType::Float32 && is_contiguous(partials) &&
+             reinterpret_cast<uintptr_t>(partials.data) % kPackBytes == 0 &&
              partials.elements() >= count * heads * (head_dim + kStatistics),
-         "contiguous fp32 partials with room for one split of each token");
+         "contiguous fp32 partials, aligned to 16 bytes, with room for one split of each token");
 }
 
 static Rotation rotation_of(const Rope& rope, int64_t head_dim, int64_t slots) {
@@ -95,14 +96,15 @@ static Rotation rotation_of(const Rope& rope, int64_t head_dim, int64_t slots) {
   expect(rows > 0 && is(rope.cos, DType::Float32, {rows, width}) && is(rope.sin, DType::Float32, {rows, width}) &&
              rope.cos.stride(-2) == rope.sin.stride(-2),
          "cos and sin of [rows, width] in fp32, with the same strides");
-  expect(2 * pairs <= head_dim && !(rope.full_width && width % 2), "cos and sin for whole pairs within a head");
+  expect(pairs > 0 && 2 * pairs <= head_dim && !(rope.full_width && width % 2),
+         "cos and sin for whole pairs within a head");
   expect(is(rope.starts, DType::Int32, {slots}) && is_contiguous(rope.starts),
          "a contiguous int32 start in cos and sin for each slot");
   expect(rope.layout == "half" || rope.layout == "interleaved" || rope.layout == "deinterleave",
          "the layout half, interleaved or deinterleave");
   Rotation rotation{};
   rotation.pairs = pairs;
-  rotation.last_row = std::min<int64_t>(rows - 1, std::numeric_limits<int32_t>::max());
+  rotation.last_row = checked_count(rows, "rows of cos and sin") - 1;
   rotation.row_step = rope.cos.stride(-2);
   rotation.sign = rope.clockwise ? -1 : 1;
   rotation.reads_adjacent = rope.layout != "half";
@@ -114,7 +116,10 @@ static Rotation rotation_of(const Rope& rope, int64_t head_dim, int64_t slots) {
 // All of a Shape but how its work is divided.
 static Shape shape_of(const Tensor& q, const Tensor& y, const Projections& projections, const KvCache& kv,
                       const Rope& rope, const Scoring& scoring) {
-  const auto strides = [](const Tensor& heads) { return HeadStrides{heads.stride(-3), heads.stride(-2)}; };
+  const auto strides = [](const Tensor& heads) {
+    checked_count(heads.size(-2) * heads.stride(-2), "elements across a token's heads");
+    return HeadStrides{heads.stride(-3), int32_t(heads.stride(-2))};
+  };
   const auto norm = [](const FusedNorm& norm) { return HeadNorm{float(norm.eps), float(norm.shift)}; };
   Shape shape{};
   shape.kv_heads = Divisor::of(kv.memory.size(-3));
@@ -134,24 +139,26 @@ static Shape shape_of(const Tensor& q, const Tensor& y, const Projections& proje
   shape.scale = scoring.scale;
   shape.cap = scoring.cap;
   shape.splits.window = scoring.window > 0 ? std::min(scoring.window, kMaxCount) : kMaxCount;
-  shape.splits.least = 32;
   shape.rotation = rotation_of(rope, shape.head_dim, shape.slots);
   return shape;
 }
 
-// Calls `body(Tag<the kernel>{}, its work-items)`. A bundle of eight heads reads the cache once for all of them.
+// Calls `body(Tag<the kernel>{}, its work-items)`. A bundle reads the cache once for all its heads. On an H100 eight
+// take 0.4 us longer than four on a short context, and on a long one pay only with large heads: 3.7 us at 32k tokens.
 template <class T, class Body>
 void with_kernel(const Queue& queue, const Shape& shape, const Tensor& cache, Body body) {
   const Device& device = queue.device;
   const uint32_t items = std::min<uint32_t>(kGroup, device.max_group);
   const auto narrow = [&] {
-    body(Tag<Attend<T, PackWidth<1>, 4>>{}, std::min<uint32_t>(device.sub_group, kMinHeadDim));
+    const uint32_t lanes = std::min<uint32_t>(device.sub_group, kMinHeadDim);
+    if (shape.heads_per_kv > 2) return body(Tag<Attend<T, PackWidth<1>, 4>>{}, lanes);
+    body(Tag<Attend<T, PackWidth<1>, 1>>{}, lanes);
   };
   with_width<T>(queue, shape.head_dim, {&cache}, [&](auto width) {
     using Width = decltype(width);
-    if (Width::value == 1 || shape.head_dim > int32_t(items) * Width::value) return narrow();
+    if (Width::value == 1 || shape.head_dim > int32_t(items) * 4) return narrow();
     if constexpr (Width::value == 8) {
-      if (shape.heads_per_kv > 4 && shape.head_dim <= Group<8, 8>::kHeadDim)
+      if (shape.heads_per_kv > 4 && shape.head_dim > 128 && shape.head_dim <= Group<8, 8>::kHeadDim)
         return body(Tag<Attend<T, Width, 8>>{}, items);
     }
     body(Tag<Attend<T, Width, 4>>{}, items);
@@ -167,16 +174,23 @@ void attention(Queue& queue, const Tensor& q, const Output& y, const Tokens& tok
   tokens.check(count);
   Shape shape = shape_of(q, y, projections, kv, rope, scoring);
   if (count == 0) return;
+  checked_count(int64_t(count) * shape.heads() * (shape.head_dim + kStatistics), "elements in a split's partials");
   const Device& device = queue.device;
   const int32_t *slots = tokens.slots.as<const int32_t>(), *positions = tokens.positions.as<const int32_t>();
+
+  float* const sums = partials.as<float>();
+  const auto statistics = [&] {
+    return sums + int64_t(count) * shape.heads() * shape.splits.count.value * shape.head_dim;
+  };
 
   with_float(q.dtype, [&](auto type) {
     using T = TYPE_OF(type);
     const T* const gate = projections.gate.as<const T>();
     with_kernel<T>(queue, shape, kv.memory, [&](auto kernel, uint32_t items) {
       using Kernel = TYPE_OF(kernel);
-      // The kernel reads k, v and the tables' starts without a test, so something readable stands in for a missing one.
+      // The kernel reads k, v and the tables without a test, so something readable stands in for a missing one.
       const Tensor &k = projections.k ? projections.k : q, &v = projections.v ? projections.v : q;
+      const Tensor &cos = rope.cos ? rope.cos : kv.starts, &sin = rope.cos ? rope.sin : kv.starts;
       const Tensor& rope_starts = rope.cos ? rope.starts : kv.starts;
       const bool sinks_are_fp32 = scoring.sinks.dtype == DType::Float32;
       const auto start = [&](int64_t bundles, int64_t splits) {
@@ -185,19 +199,20 @@ void attention(Queue& queue, const Tensor& q, const Output& y, const Tokens& tok
         launch<Kernel>(
             queue, {groups, 1, items}, q.as<const T>(), k.as<const T>(), v.as<const T>(),
             projections.q_norm.gain.as<const T>(), projections.k_norm.gain.as<const T>(),
-            projections.v_norm.gain.as<const T>(), rope.cos.as<const float>(), rope.sin.as<const float>(),
+            projections.v_norm.gain.as<const T>(), cos.as<const float>(), sin.as<const float>(),
             rope_starts.as<const int32_t>(), kv.memory.as<T>(), kv.starts.as<const int32_t>(),
             kv.mask.as<const uint8_t>(), slots, positions, sinks_are_fp32 ? nullptr : scoring.sinks.as<const T>(),
-            sinks_are_fp32 ? scoring.sinks.as<const float>() : nullptr, gate, partials.as<float>(), y.as<T>(), shape);
+            sinks_are_fp32 ? scoring.sinks.as<const float>() : nullptr, gate, sums, statistics(), y.as<T>(), shape);
       };
       shape.writes = bool(projections.k);
       if (shape.writes && tokens.has_runs) start(1, 1), shape.writes = false;
       shape.attends = true;
 
-      // One wave of work-groups. A narrow one counts as 128 work-items: a core of the CPU, or 16 KB of local memory.
+      // One wave of work-groups.
       const int64_t bundles = ceil_div(shape.heads_per_kv, Kernel::kHeads);
-      const int64_t wave = device.resident_items / (Kernel::kWidth > 1 ? kGroup : 128);
-      const int64_t room = partials.elements() / (int64_t(count) * shape.heads() * (shape.head_dim + kStatistics));
+      const int64_t wave = device.resident_items / (Kernel::kWidth > 1 ? kGroup : kNarrowGroup);
+      const int64_t room =
+          std::min(partials.elements(), kMaxCount) / (int64_t(count) * shape.heads() * (shape.head_dim + kStatistics));
       start(bundles, std::clamp<int64_t>(wave / (count * bundles * shape.kv_heads.value), 1, room));
     });
     if (shape.splits.count.value == 1) return;
@@ -206,13 +221,15 @@ void attention(Queue& queue, const Tensor& q, const Output& y, const Tokens& tok
     const uint32_t tallest =
         device.is_gpu ? std::min<uint32_t>(Kernel::kMaxHeight, device.max_group / Kernel::kLanes) : 1;
     const uint32_t height = std::min(tallest, ceil_div(shape.splits.count.value, Kernel::kBatch));
-    launch<Kernel>(queue, {count * heads.value * across.value, height, Kernel::kLanes}, partials.as<const float>(),
-                   slots, positions, gate, y.as<T>(), shape, heads, across);
+    launch<Kernel>(queue, {count * heads.value * across.value, height, Kernel::kLanes}, sums, statistics(), slots,
+                   positions, gate, y.as<T>(), shape, heads, across);
   });
 }
 XPU_OPS_EXPORT(attention);
 XPU_OPS_CONSTANT(MIN_HEAD_DIM, kMinHeadDim);
 XPU_OPS_CONSTANT(MAX_HEAD_DIM, kMaxHeadDim);
+XPU_OPS_CONSTANT(KV_SPLIT_ITEMS, kGroup);
+XPU_OPS_CONSTANT(NARROW_KV_SPLIT_ITEMS, kNarrowGroup);
 XPU_OPS_CONSTANT(KV_SPLIT_STATISTICS, kStatistics);
 XPU_OPS_CONSTANT(KV_SPLITS_MERGED_AT_ONCE, Merge<float>::kMaxHeight* Merge<float>::kBatch);
 

@@ -188,7 +188,7 @@ def batches(draw):
 
 @given(
     tokens=batches(),
-    shape=st.tuples(st.integers(1, 2), st.integers(1, 9), st.sampled_from([16, 24, 50, 64, 96])),
+    shape=st.tuples(st.integers(1, 2), st.integers(1, 9), st.sampled_from([16, 24, 50, 64, 136])),
     rotary=st.sampled_from([0, 3, 8, None]),
     layout=st.sampled_from(["half", "interleaved", "deinterleave"]),
     flags=st.tuples(*[st.booleans()] * 8),
@@ -233,12 +233,31 @@ def test_a_sink_counts_once_also_where_splits_are_all_padding(sinks, splits, dev
 @pytest.mark.parametrize(("group", "splits"), [(2, 1), (8, 1), (8, 2)])
 def test_a_split_of_several_tiles(group, splits, device, mapping):
     mask, sinks = torch.rand(2, 1300) < 0.8, torch.randn(group) + 7
-    check(device, tokens=[(0, 2100)], kv_heads=1, group=group, mask=mask, sinks=sinks, gate=1.0, splits=splits)
+    options = {"mask": mask, "sinks": sinks, "gate": 1.0, "splits": splits}
+    check(device, tokens=[(0, 2100)], kv_heads=1, group=group, features=136, **options)
 
 
 def test_more_splits_than_are_merged_at_once(device, mapping, monkeypatch):
     monkeypatch.setattr(devices.open_device(device), "resident_items", 256 * 160)
     check(device, tokens=[(0, 5100)], kv_heads=1, group=1, features=16, splits=160)
+
+
+def test_a_token_alone_and_in_a_run_writes_the_same_cache(device, mapping):
+    q, k, v = torch.randn(3, 2, 2, 136).to(device, torch.bfloat16)
+    norm, starts, positions = FusedNorm(None, 1e-6), ints([0], device), ints([0, 1], device)
+    rope = Rope(*torch.randn(2, 2, 68).to(device), starts, "half", False, False)
+    partials = torch.empty(partials_shape(2, 2, 136), device=device)
+
+    def written(*steps):
+        memory = torch.full((2, 2, 2, 136), torch.nan, dtype=q.dtype, device=device)
+        for at in steps:
+            tokens = Tokens(torch.zeros_like(positions)[at], positions[at], len(steps) == 1)
+            new, y = Projections(k[at], v[at], norm, norm, norm), torch.empty_like(q[at]).flatten(1)
+            devices.launch("attention", q[at], y, tokens, new, KvCache(memory, starts), rope, Scoring(1.0), partials)
+        return memory
+
+    together = written(slice(2))
+    assert together.isfinite().all() and same_bits(together, written(slice(1), slice(1, 2)))
 
 
 @pytest.mark.parametrize("splits", [1, 4])

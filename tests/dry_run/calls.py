@@ -84,7 +84,7 @@ def matmuls():
 
 def attention():
     zero = torch.zeros(1, dtype=torch.int32)
-    for dtype, features, heads in itertools.product(FLOATS, (WIDE, NARROW), (1, 8)):
+    for dtype, features, heads in itertools.product(FLOATS, (256, NARROW), (1, 8)):
         q, y = torch.ones(2, 1, heads, features, dtype=dtype)
         kv, new = KvCache(torch.ones(2, 1, 9, features, dtype=dtype), zero), Projections(q[:, :1], q[:, :1])
         partials = torch.empty(partials_shape(1, heads, features))
