@@ -35,19 +35,23 @@ struct Steps {
   }
 };
 
+enum Gating { kDecay, kBeta, kRate, kBias };
+
 struct DeltaShape {
   Ring ring;  // of a decode step
   Divisor blocks, v_heads, heads_per_key;
   Steps q, k, v, decay, beta, y;
   int32_t length, k_dim, v_dim;
   float scale;
-  bool normalizes, computes_gates, is_fp32[4];  // of decay, beta, rate and bias
+  bool normalizes, computes_gates;
+  bool is_fp32[4];  // by Gating
 };
 
 // One number in T or in fp32. It is read with no branch, so that the loads of several are in flight together.
 template <class T> struct Either {
   uint16_t low, high;
 
+  Either() = default;
   Either(const uint16_t* numbers, int64_t at, bool is_fp32)
       : low(numbers[at << is_fp32]), high(numbers[(at << is_fp32) + is_fp32]) {}
   float value(bool is_fp32) const {
@@ -95,7 +99,9 @@ struct Rows {
   bool exist;
 };
 
-// A line of 8 lanes holds a pack of columns in registers, 16 neighbouring rows in each lane.
+struct HalfPack : std::integral_constant<int, 2> {};
+
+// A line of 8 lanes holds a pack, or half a pack, of columns in registers, 16 neighbouring rows in each lane.
 template <class Width> struct InRegisters {
   static constexpr int kWidth = 4, kOwn = Width::value, kLanes = 8, kParts = 4, kDepth = kParts * kWidth;
   static constexpr int kRows = kLanes * kDepth, kColumns = 32, kLines = kColumns / kOwn;
@@ -109,14 +115,20 @@ template <class Width> struct InRegisters {
   static int32_t columns(Item) { return kColumns; }
   static int32_t column(Item item) { return item.get_local_id(0) * kOwn; }
   static int32_t first_row(Item item) { return item.get_local_id(1) * kDepth; }
-  static void synchronise(Item item) { sycl::group_barrier(item.get_group()); }
+  static void synchronise(Item item) { item.barrier(sycl::access::fence_space::local_space); }
 
   // The lanes' parts are interleaved in local memory, so that they lie in different banks.
   static int32_t place(Item item, int part) { return (part * kLanes + int32_t(item.get_local_id(1))) * kWidth; }
 
   template <class Body> static void each_part(Item item, int32_t k_dim, Body body) {
     const int32_t first = std::min(first_row(item), k_dim - kDepth);
-    unrolled<kParts>([&](int part) { body(Rows{place(item, part), first + part * kWidth, first_row(item) < k_dim}); });
+#ifdef __SPIR__  // with all parts in flight, the Max GPUs spill
+#pragma nounroll
+#else
+#pragma unroll
+#endif
+    for (int part = 0; part < kParts; ++part)
+      body(Rows{place(item, part), first + part * kWidth, first_row(item) < k_dim});
   }
 
   // One pointer steps through the rows: Intel's compiler would keep 16 offsets in registers, and spill.
@@ -154,14 +166,16 @@ template <class Width> struct InRegisters {
       });
     });
     if (!is_own || item.get_local_id(1) != 0) return;
-    if constexpr (kOwn == 4)
+    if constexpr (kOwn == kWidth) {
       Pack<T, kOwn>::of([&](int c) { return updates[c].y; }).store(y);
-    else
+    } else {  // SPIR-V has no vector of one word
       unrolled<kOwn>([&](int c) { y[c] = T(updates[c].y); });
+    }
   }
 };
 
-// A lane holds a column in local memory, and a work-group is one line. It takes any size and alignment.
+// A lane holds a column in local memory, and a work-group is one line. It takes any size and alignment, and is the
+// CPU's mapping. On an H100 a prompt with keys of 256 takes 25 ms this way.
 struct InLocalMemory {
   static constexpr int kWidth = 1, kOwn = 1, kLines = 1, kChains = 4;
   using Staged = Token<kMaxDim, kCpuLanes>;
@@ -226,9 +240,9 @@ template <class T, class Holder> struct DeltaRule {
   static constexpr int kWidth = Holder::kWidth;
   using Part = Pack<T, kWidth>;
 
-  // A line's loads for one token. `v` is the lane's own part.
-  static void stage(Item item, typename Holder::Staged& token, const T* q, const T* k, const T* v,
-                    const Either<T> (&gates)[4], const DeltaShape& shape) {
+  // A line's loads for one token. `v` is the lane's own part, and `rate` is -exp of the argument's.
+  static void stage(Item item, typename Holder::Staged& token, const T* q, const T* k, const T* v, Either<T> raw_decay,
+                    Either<T> raw_beta, float rate, float bias, const DeltaShape& shape) {
     const Part value = Part::load(v);
     float sums[3] = {};
     Holder::each_part(item, shape.k_dim, [&](Rows rows) {
@@ -245,11 +259,8 @@ template <class T, class Holder> struct DeltaRule {
     Pack<float, kWidth>::of([&](int i) { return value[i]; }).store(token.v + item.get_local_id(1) * kWidth);
     sum_line(item, Holder::lanes(item), sums);
 
-    const auto gate = [&](int i) { return gates[i].value(shape.is_fp32[i]); };
-    float decay = gate(0), beta = gate(1);
-    const float rate = gate(2), bias = gate(3);
-    if (shape.computes_gates)
-      decay = -sycl::exp(rate) * softplus(decay + bias), beta = logistic<float, 1>(beta, 1).value;
+    float decay = raw_decay.value(shape.is_fp32[kDecay]), beta = raw_beta.value(shape.is_fp32[kBeta]);
+    if (shape.computes_gates) decay = rate * softplus(decay + bias), beta = logistic<float, 1>(beta, 1).value;
     const float fade = sycl::exp(decay), k_factor = shape.normalizes ? sycl::rsqrt(sums[1] + kNormEps) : 1.0f;
     const float q_factor = shape.normalizes ? sycl::rsqrt(sums[0] + kNormEps) : 1.0f;
     if (item.get_local_id(1) != 0) return;
@@ -257,16 +268,15 @@ template <class T, class Holder> struct DeltaRule {
     token.q_factor = q_factor * shape.scale, token.overlap = sums[2];
   }
 
-  // With `slots`, `before` and `after` are the ring. Without, each has a state for each prompt, and `before` may be
-  // null.
+  // With `slots`, `before` and `after` are the ring. Without, they have a state for each prompt, or `before` is null.
   static void run(Item item, const T* q, const T* k, const T* v, const uint16_t* decay, const uint16_t* beta,
                   const uint16_t* rate, const uint16_t* bias, const int32_t* slots, const int32_t* positions,
                   const float* before, float* after, T* y, DeltaShape shape) {
     auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<typename Holder::Shared>(item.get_group());
     const auto by_block = shape.blocks.divide(group_number(item));
     const auto by_head = shape.v_heads.divide(by_block.quotient);
-    const int32_t job = by_head.quotient, head = by_head.remainder,
-                  key_head = shape.heads_per_key.divide(head).quotient;
+    const int32_t job = by_head.quotient, head = by_head.remainder;
+    const int32_t key_head = shape.heads_per_key.divide(head).quotient;
     const int32_t row = slots ? 0 : job, first = slots ? job : 0, line = Holder::kLines > 1 ? item.get_local_id(0) : 0;
 
     // The last block of columns ends with the head, and leaves what it shares with the one before to that.
@@ -283,6 +293,11 @@ template <class T, class Holder> struct DeltaRule {
              (Holder::first_row(item) * shape.v_dim + column);
     };
 
+    Either<T> raw_rate{}, raw_bias{};
+    if (shape.computes_gates) {
+      raw_rate = {rate, head, shape.is_fp32[kRate]};
+      raw_bias = {bias, head, shape.is_fp32[kBias]};
+    }
     Ring::Run run{shape.length, false, !before, job, 0};
     if (slots) run = shape.ring.run_at(job, slots, positions);
     if (run.is_idle && is_own) unrolled<Holder::kOwn>([&](int c) { y[c] = T{}; });
@@ -290,18 +305,17 @@ template <class T, class Holder> struct DeltaRule {
 
     Holder holder;
     holder.load(item, shared, before + state_at(run.first + run.copy), run.is_new, shape);
+    const float head_rate = -sycl::exp(raw_rate.value(shape.is_fp32[kRate]));
+    const float head_bias = raw_bias.value(shape.is_fp32[kBias]);
 #pragma nounroll
     for (int32_t done = 0; done < run.length; done += Holder::kLines) {
-      const int32_t count = std::min(Holder::kLines, run.length - done),
-                    token = first + done + std::min(line, count - 1);
-      const int32_t gated_head = shape.computes_gates ? head : 0;
-      const Either<T> gates[] = {{decay, shape.decay.at(row, token, head), shape.is_fp32[0]},
-                                 {beta, shape.beta.at(row, token, head), shape.is_fp32[1]},
-                                 {rate, gated_head, shape.is_fp32[2]},
-                                 {bias, gated_head, shape.is_fp32[3]}};
+      const int32_t count = std::min(Holder::kLines, run.length - done);
+      const int32_t token = first + done + std::min(line, count - 1);
+      const Either<T> raw_decay(decay, shape.decay.at(row, token, head), shape.is_fp32[kDecay]);
+      const Either<T> raw_beta(beta, shape.beta.at(row, token, head), shape.is_fp32[kBeta]);
       if (done > 0) Holder::synchronise(item);
       stage(item, shared.tokens[line], q + shape.q.at(row, token, key_head), k + shape.k.at(row, token, key_head),
-            v + shape.v.at(row, token, head), gates, shape);
+            v + shape.v.at(row, token, head), raw_decay, raw_beta, head_rate, head_bias, shape);
       Holder::synchronise(item);
 #pragma nounroll
       for (int32_t i = 0; i < count; ++i, y += shape.y.token) {
@@ -336,9 +350,7 @@ void start(Queue& queue, const Tensor& q, const Tensor& y, const DeltaInputs& in
   shape.computes_gates = inputs.rate || inputs.bias;
   require(!shape.computes_gates || (has_shape(inputs.rate, {v_heads}) && has_shape(inputs.bias, {v_heads})),
           "a rate and a bias of shape [v_heads], or neither");
-  // The kernel reads a rate and a bias in any case.
-  const Tensor* const gates[] = {&decay, &beta, shape.computes_gates ? &inputs.rate : &decay,
-                                 shape.computes_gates ? &inputs.bias : &decay};
+  const Tensor* const gates[] = {&decay, &beta, &inputs.rate, &inputs.bias};
   for (int i = 0; i < 4; ++i) {
     shape.is_fp32[i] = gates[i]->dtype == DType::Float32;
     require(shape.is_fp32[i] || gates[i]->dtype == q.dtype, "gates in fp32 or in q's dtype");
@@ -360,14 +372,18 @@ void start(Queue& queue, const Tensor& q, const Tensor& y, const DeltaInputs& in
       const Grid grid{uint32_t(checked_count(jobs * v_heads * shape.blocks.value, "work-groups")), Holder::kLines,
                       lanes};
       const auto halves = [&](int i) { return gates[i]->as<const uint16_t>(); };
-      launch<DeltaRule<T, Holder>>(queue, grid, q.as<const T>(), k.as<const T>(), v.as<const T>(), halves(0), halves(1),
-                                   halves(2), halves(3), tokens.slots.as<const int32_t>(),
+      launch<DeltaRule<T, Holder>>(queue, grid, q.as<const T>(), k.as<const T>(), v.as<const T>(), halves(kDecay),
+                                   halves(kBeta), halves(kRate), halves(kBias), tokens.slots.as<const int32_t>(),
                                    tokens.positions.as<const int32_t>(), before.as<const float>(), after.as<float>(),
                                    y.as<T>(), shape);
     };
     with_width<float>(queue, k_dim, {&q, &k, &v, &y, &before, &after}, [&](auto width) {
       using Wide = InRegisters<PackWidth<4>>;
       if (width > 1 && k_dim <= Wide::kRows && k_dim % Wide::kDepth == 0 && queue.device.sub_group >= Wide::kLanes) {
+        // Half packs give twice the work-items. On an H100 one prompt of 2048 tokens then takes 0.62 ms and not 1.04,
+        // but a step of 8 slots takes 20.3 us and not 17.5.
+        const bool is_sparse = 4 * jobs * v_heads * (v_dim / width) * Wide::kLanes <= queue.device.resident_items;
+        if (is_sparse) return with(Tag<InRegisters<HalfPack>>{}, Wide::kLanes, Wide::kColumns);
         return with(Tag<Wide>{}, Wide::kLanes, Wide::kColumns);
       }
       const uint32_t lanes = std::min<uint32_t>(queue.device.sub_group, kCpuLanes);

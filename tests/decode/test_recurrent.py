@@ -114,6 +114,13 @@ def delta_token(q, k, v, decay, beta, state, normalizes):
     return (q * state).sum(-2) / math.sqrt(q.shape[-2]), state
 
 
+def assert_near(actual, eager, exact):
+    """A whole head shares the error of one rsqrt, two units on a GPU, and by luck eager's may be far less."""
+    if actual.dtype == torch.float32:
+        eager = max(eager, (exact * (1 + torch.finfo(torch.float32).eps)).float(), key=lambda x: (x - exact).norm())
+    assert_as_good(actual, eager, exact)
+
+
 def delta_inputs(leading, dtype, k_heads, v_heads, k_dim, v_dim, normalizes=True):
     """With `normalizes`, some keys are so short that the norm's epsilon counts."""
     sizes = 10 ** torch.empty(*leading, k_heads, 1).uniform_(-4.5, 2) if normalizes else 0.7 / math.sqrt(k_dim)
@@ -141,10 +148,10 @@ def check_delta_step(device, places, copies, inputs, normalizes=True, rate=None,
     q, *rest = (spaced(x, device, gap) for x in inputs)
     record = DeltaInputs(*rest, normalizes, *(x.to(device) for x in (rate, bias) if x is not None))
     launch("delta_rule_step", q, y, tokens_at(places, device), record, ring)
-    assert_as_good(y, eager.to(v.dtype), exact)
+    assert_near(y, eager.to(v.dtype), exact)
     assert not y[[not 0 <= slot < SLOTS for slot, _ in places]].any()
     assert torch.equal(ring.isnan().cpu(), exact_ring.isnan())
-    assert_as_good(ring.nan_to_num(), eager_ring.nan_to_num(), exact_ring.nan_to_num())
+    assert_near(ring.nan_to_num(), eager_ring.nan_to_num(), exact_ring.nan_to_num())
 
 
 @each_float
@@ -188,8 +195,8 @@ def check_prompt(device, inputs, state):
     with poisoned():
         y, after = delta_rule(*given, True)
     (exact, exact_state), (eager, eager_state) = formula(torch.float64), formula(torch.float32)
-    assert_as_good(y, eager.to(inputs[0].dtype), exact)
-    assert_as_good(after, eager_state, exact_state)
+    assert_near(y, eager.to(inputs[0].dtype), exact)
+    assert_near(after, eager_state, exact_state)
     assert all(x is None or same_bits(x, was) for x, was in zip(given, [*inputs, state], strict=True))
     assert all(map(same_bits, (y, after), delta_rule(*given, True)))
 
@@ -202,6 +209,17 @@ def test_delta_rule_of_a_prompt(device, mapping, dtype, length, has_state):
     check_prompt(device, delta_inputs([2, length], dtype, 2, 4, 128, 40), state)
 
 
+@each_float
+def test_a_sequence_has_the_same_bits_alone_and_in_a_batch_that_fills_the_device(device, mapping, dtype):
+    inputs = delta_inputs([1, 37], dtype, 1, 1, 112, 52)
+    check_prompt(device, inputs, None)
+    alone, among = (
+        delta_rule(*(x.to(device).expand(batch, *x.shape[1:]) for x in inputs), None, True)
+        for batch in (1, 8 if device.type == "cpu" else 1024)
+    )
+    assert all(same_bits(a[0], b[-1]) for a, b in zip(alone, among, strict=True))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("sub_group", [4, 16, 32])
 @pytest.mark.parametrize("dim", [19, 64])
@@ -211,11 +229,11 @@ def test_delta_rule_with_other_sub_groups(runtime, device, sub_group, dim):
 
 
 def test_replayed_steps_that_are_taken_back_give_the_prompts_bits(device, mapping):
-    inputs = [x.to(device) for x in delta_inputs([9], torch.bfloat16, 1, 2, 32, 32)]
+    inputs = [x.to(device) for x in delta_inputs([9], torch.bfloat16, 1, 1, 32, 32)]
     expected, last = delta_rule(*(x[None] for x in inputs), None, True)
     q, *rest = step = [x[:3].clone() for x in inputs]
     tokens = tokens_at([(0, 0)] * 3, device)._replace(has_runs=True)
-    y, ring = q.new_empty(3, 64), torch.full((1, 4, 2, 32, 32), math.nan, device=device)
+    y, ring = q.new_empty(3, 32), torch.full((1, 4, 1, 32, 32), math.nan, device=device)
     recording = Recording(device)
     recording.add("delta_rule_step", q, y, tokens, DeltaInputs(*rest, True), ring)
     for start, kept in (0, 1), (1, 0), (1, 3), (4, 2), (6, 3):

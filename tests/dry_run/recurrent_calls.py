@@ -13,7 +13,7 @@ def everything(device):
     for dtype, activation in itertools.product(FLOATS, ("", *ACTIVATIONS)):
         x = torch.ones(1, 3, 4, dtype=dtype, device=device)
         causal_conv(x, x.new_ones(4, 4), None, activation)
-    for dtype, dim in itertools.product(FLOATS, (32, 19)):
-        x = torch.ones(1, 3, 2, dim, dtype=dtype, device=device)
-        gate = x.new_zeros(1, 3, 2)
+    for dtype, (batch, dim) in itertools.product(FLOATS, [(1, 32), (1024, 32), (1, 19)]):
+        x = torch.ones(batch, 3, 2, dim, dtype=dtype, device=device)
+        gate = x.new_zeros(batch, 3, 2)
         delta_rule(x, x, x, gate, gate, None, True)

@@ -4,6 +4,7 @@ import copy
 import functools
 import pickle
 import sys
+import types
 
 import pytest
 import torch
@@ -209,4 +210,19 @@ def test_another_convolution_stays_stock_beside_the_rule(stock, ids, monkeypatch
         assert not kernels_run(model, ids)
     assert entries(xpu_ops.patch(model, ops="delta_rule").patched) == ["gated"]
     assert kernels_run(model, ids) == {"delta_rule": 1}
+    assert_as_stock(model, stock, ids)
+
+
+def test_another_helper_around_the_convolution_is_run_once_patched_again(stock, ids, monkeypatch):
+    if not hasattr(file := file_of(stock), "causal_conv1d_forward"):
+        pytest.skip("this transformers calls the convolution directly")
+
+    def without_activation(conv1d, hidden_states, *args, **kwargs):
+        return causal_conv1d_fn(hidden_states, conv1d.weight[:, 0])  # noqa: F821
+
+    model, _ = patched_copy(stock, ops="delta_rule")
+    assert_as_stock(model, stock, ids)
+    monkeypatch.setattr(file, "causal_conv1d_forward", types.FunctionType(without_activation.__code__, vars(file)))
+    xpu_ops.patch(model, ops="delta_rule")
+    assert kernels_run(model, ids) == {"delta_rule": 1, "causal_conv": 1}
     assert_as_stock(model, stock, ids)

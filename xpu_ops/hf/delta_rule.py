@@ -3,6 +3,7 @@
 import functools
 import inspect
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from ..ops.operator import needs_grad
 from ..ops.recurrent import causal_conv, delta_rule
+from ..runtime.private import run_while_tracing
 from .facts import Guard, guard_of
 from .fallback import CHANGED, REFUSALS, warn_refused, warn_stock
 from .forms import Form, Method
@@ -50,17 +52,11 @@ def _with_kernels(stock: type[nn.Module], form: Recurrence, guard: Guard) -> Met
     stock_method = getattr(stock, name)
     namespace = namespace_of(inspect.unwrap(stock_method))
     replacements = {rule.name: _on_kernel(_apply_rule, rule, namespace, subject) for rule in form.rules}
-    refreshes = []
     if form.conv and form.conv.helper:
-        # A pickle may come from a release with another helper, or none. The guard then fails.
-        if inspect.isfunction(helper := under_hub(getattr(namespace, form.conv.helper, None))):
-            conv = _on_kernel(_apply_conv, form.conv, namespace_of(inspect.unwrap(helper)), subject)
-            replacements[form.conv.helper], refresh = with_globals(helper, {form.conv.name: conv})
-            refreshes.append(refresh)
+        replacements[form.conv.helper] = _through_helper(form.conv.helper, form.conv, namespace, subject)
     elif form.conv:
         replacements[form.conv.name] = _on_kernel(_apply_conv, form.conv, namespace, subject)
-    copy, refresh = with_globals(stock_method, replacements)
-    refreshes.append(refresh)
+    copy, refresh_globals = with_globals(stock_method, replacements)
 
     @functools.wraps(stock_method)
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,11 +66,34 @@ def _with_kernels(stock: type[nn.Module], form: Recurrence, guard: Guard) -> Met
         if getattr(stock, name) is not stock_method or not holds(self):
             warn_stock("delta_rule", subject, CHANGED)
             return getattr(stock, name)(self, *args, **kwargs)
-        for refresh_globals in refreshes:
-            refresh_globals()
+        refresh_globals()
         return copy(self, *args, **kwargs)
 
     return method
+
+
+def _through_helper(name: str, conv: GlobalFunction, namespace: object, subject: str) -> Method:
+    """A function that runs a copy of the helper's current code, with the kernel in it.
+
+    A patched class outlives its helper: `patch` may have accepted another since, with the same form.
+    """
+    state = SimpleNamespace(source=None, code=None)
+
+    @run_while_tracing
+    def refresh() -> None:
+        source = getattr(namespace, name)
+        if source is not state.source or state.helper.__code__ is not state.code:
+            helper = under_hub(source)
+            stand_in = _on_kernel(_apply_conv, conv, namespace_of(helper), subject)
+            state.copy, state.refresh_globals = with_globals(helper, {conv.name: stand_in})
+            state.helper, state.code, state.source = helper, helper.__code__, source
+        state.refresh_globals()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        refresh()
+        return state.copy(*args, **kwargs)
+
+    return call
 
 
 def _on_kernel(apply: Method, function: GlobalFunction, namespace: object, subject: str) -> Method:

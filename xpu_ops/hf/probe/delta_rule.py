@@ -67,8 +67,8 @@ def _find_conv(facts: Facts, method: Method) -> GlobalFunction | None:
     for helper, caller in (None, method), *helpers.items():
         if inspect.isfunction(caller) and _CONV in globals_used(caller):
             try:
-                if helper:
-                    _read(facts, method, helper, is_run=True)
+                if helper and globals_used(_read(facts, method, helper, is_run=True), by="STORE_GLOBAL"):
+                    return None
                 function = _read(facts, caller, _CONV)
                 parameters = _parameters(_CONV, function, _CONV_PARAMETERS)
             except Unmatched:
@@ -81,7 +81,7 @@ def _read(facts: Facts, caller: Method, name: str, is_run: bool = False) -> Meth
     """The plain function behind a global of `caller`. Unless a copy of it `is_run`, what it names are facts too."""
     namespace = namespace_of(inspect.unwrap(caller))
     function = under_hub(_note(facts, namespace, name))
-    if not inspect.isfunction(function) or function.__closure__:
+    if not inspect.isfunction(function) or function.__closure__ or hasattr(function, "__wrapped__"):
         raise Unmatched(f"{name} is not a plain function")
     _note(facts, function, "__code__")
     _note(facts, function, "__defaults__")
