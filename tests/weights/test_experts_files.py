@@ -104,3 +104,23 @@ def test_experts_follow_a_state_dict_into_floating_point_and_back(device):
         model.load_state_dict(other.state_dict())
         assert_same_state(model, other)
         assert torch.equal(model(ids).logits, other(ids).logits)
+
+
+def test_an_adapter_of_all_linear_layers_trains_and_loads(device, tmp_path):
+    """For this family PEFT counts the experts among them."""
+    peft = pytest.importorskip("peft")
+    tiny_model("qwen3_moe").save_pretrained(tmp_path / "base")
+    model, ids = xpu_ops.load(tmp_path / "base", bits=4, device=device), tokens(device=device)
+    model = peft.prepare_model_for_kbit_training(model)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear")).train()
+    optimizer, losses = torch.optim.SGD([x for x in adapted.parameters() if x.requires_grad], lr=0.1), []
+    for _ in range(2):
+        (loss := adapted(ids, labels=ids).loss).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[1] < losses[0] and model.model.layers[0].mlp.experts.lora_B["default"].weight.any()
+    adapted.eval().save_pretrained(tmp_path / "adapter")
+    loaded = xpu_ops.load(tmp_path / "adapter", bits=4, device=device)
+    torch.testing.assert_close(loaded(ids).logits, adapted(ids).logits)
+    assert all(len(experts.stacks()) == 2 for experts in experts_in(loaded))

@@ -128,7 +128,7 @@ copyreg.pickle(_ByStockClass, _reduce_class)
 
 
 @functools.cache
-def _experts_class(stock: type) -> type[nn.Module]:
+def _experts_class(stock: Any) -> Any:
     """Pickles name this function."""
     names = {"stock_class": stock, "__module__": stock.__module__, "__qualname__": stock.__qualname__}
     return _ByStockClass(stock.__name__, (LowBitExperts, stock), names)
@@ -138,7 +138,8 @@ def make_experts_low_bit(experts: nn.Module, key: str, stack: LowBitStack) -> No
     experts.register_parameter(key, _stand_in(stack))
     experts.add_module(STACKS[key], stack.train(experts.training))
     if not isinstance(experts, LowBitExperts):
-        experts.__class__ = _experts_class(type(experts))
+        stock: type = type(experts)
+        experts.__class__ = _experts_class(stock)
     if all(parameter.dim() < 3 for parameter in experts.parameters(recurse=False)):
         forget_quantization(experts)
 

@@ -20,9 +20,8 @@ def without_matrices(config: Any, dtype: torch.dtype) -> Any:
     """Its matrices are on the meta device. Its vectors and buffers are on the CPU, as the model initialises them."""
     import transformers
 
-    def leave_out(module: nn.Module, name: str, parameter: Tensor | None) -> nn.Parameter | None:
-        is_matrix = parameter is not None and parameter.dim() > 1 and not parameter.is_meta
-        return nn.Parameter(parameter.to("meta")) if is_matrix else None  # type: ignore[union-attr]
+    def leave_out(module: nn.Module, name: str, parameter: Tensor) -> Any:
+        return nn.Parameter(parameter.to("meta")) if parameter.dim() > 1 and not parameter.is_meta else None
 
     with register_module_parameter_registration_hook(leave_out), torch.device("cpu"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
