@@ -47,7 +47,8 @@ def path(request, device):
     """Bands are one tile high. torch's grouped matmul runs on every device, though on most it waits."""
     if request.param == "grouped" and not hasattr(functional, "grouped_mm"):
         pytest.skip("this torch has no grouped matmul")
-    with mock.patch.multiple(ops, _has_grouped_matmul=lambda *_: request.param == "grouped", _BAND_BYTES=1):
+    limits = {"_BAND_BYTES": 1, "piece_bytes": lambda _: 120_000}  # two small experts, and no large one
+    with mock.patch.multiple(ops, _has_grouped_matmul=lambda *_: request.param == "grouped", **limits):
         yield request.param
 
 
@@ -61,11 +62,11 @@ def path(request, device):
     ],
 )
 def test_the_op_and_its_gradients(device, path, mapping, dtype, bits, shift, rows, has_bias):
-    stack, values = random_stack(5, rows, 704, bits, shift)
-    experts = torch.tensor([1] * 19 + [2] + [4] * 3)
-    inputs = [torch.randn(23, 704).to(dtype), torch.randn(5, rows).to(dtype) * has_bias]
-    grad, exact = torch.randn(23, rows).to(dtype), [x.double().requires_grad_() for x in inputs]
-    expected = torch.einsum("tk,tnk->tn", exact[0], values[experts]) + exact[1][experts]
+    stack, values = random_stack(6, rows, 704, bits, shift)
+    experts = torch.tensor([1] * 40 + [2] + [4] * 35 + [5] * 33)
+    inputs = [torch.randn(109, 704).to(dtype), torch.randn(6, rows).to(dtype) * has_bias]
+    grad, exact = torch.randn(109, rows).to(dtype), [x.double().requires_grad_() for x in inputs]
+    expected = ((exact[0] @ values.mT) + exact[1][:, None])[experts, torch.arange(109)]
     x, bias = leaves = [x.to(device).requires_grad_() for x in inputs]
     y = ops.low_bit_experts(x, experts.to(device), *planes_of(stack.to(device)), bias if has_bias else None, bits)
     ours = [y, *torch.autograd.grad(y, leaves[: 1 + has_bias], grad.to(device))]

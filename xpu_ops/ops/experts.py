@@ -15,10 +15,11 @@ from torch.nn import functional
 
 from .checks import INDICES, check_tensor, shape_error
 from .embedding import embedding
-from .low_bit import PLANES_SCHEMA, Planes, check_planes, dense_planes, has_values, multiply, multiply_back
+from .low_bit import PLANES_SCHEMA, Planes, check_planes, dense_planes, has_values, multiply, multiply_back, piece_bytes
+from .matmul import MAX_TOKENS
 from .operator import Launch, define
 
-# Of dequantised weights. Each band reads all of x again, so there should be few: a stack of a 35B model is two.
+# Of dequantised weights. Each band reads all of x again: on an H100, half as much is 10% slower, no limit 5% faster.
 _BAND_BYTES = 512 << 20
 _BAND_STEP = 128  # rows: whole tiles for torch's matmul
 _MAX_GROUPS, _ROW_STEP = 1023, 8  # what torch's grouped matmul takes
@@ -58,13 +59,34 @@ def _starts(experts: Tensor, count: int) -> Tensor:
     return torch.searchsorted(experts.contiguous(), numbers, out_int32=True)
 
 
-def _runs(experts: Tensor, count: int) -> Iterator[tuple[int, slice]]:
-    """Each chosen expert, with its tokens. It waits for the device."""
+def _counts(experts: Tensor, count: int) -> list[int]:
+    """The tokens of each expert. It waits for the device."""
     starts = _starts(experts, count).tolist()
     if starts[0] > 0 or starts[-1] < len(experts):
         got = int(experts[0 if starts[0] else -1])
         raise IndexError(f"low_bit_experts: expected experts in [0, {count}), got {got}")
-    return ((expert, slice(*run)) for expert, run in enumerate(itertools.pairwise(starts)) if run[0] < run[1])
+    return [end - start for start, end in itertools.pairwise(starts)]
+
+
+def _each_chosen(
+    launch: Launch, counts: list[int], planes: Planes, bits: int, like: Tensor
+) -> Iterator[tuple[int, Tensor | None]]:
+    """Each expert that has tokens, with its matrix as [K, N] in `like`'s dtype. A later one overwrites it.
+
+    Several share a launch, as the host's time for each expert is what limits this path on a GPU. The matrix is None
+    for an expert with so few tokens that the codes serve as they are, and for one that is larger than a piece.
+    """
+    rows, columns = planes[0].shape[1], planes[0].shape[2] * 8 // bits
+    step = piece_bytes(like) // (rows * columns * like.element_size())
+    busy = [expert for expert, tokens in enumerate(counts) if step and tokens > MAX_TOKENS]
+    if busy:
+        ids = torch.tensor(busy, device=like.device)[:, None] * rows + torch.arange(rows, device=like.device)
+        buffer = like.new_empty((min(step, len(busy)), rows, columns))
+        flat, matrices = [plane if plane is None else plane.flatten(0, 1) for plane in planes], buffer.mT.unbind()
+        for first in range(0, len(busy), step):
+            launch("dequantize", *flat, ids[first : first + step], buffer[: len(busy) - first], bits)
+            yield from zip(busy[first : first + step], matrices, strict=False)
+    yield from ((expert, None) for expert, tokens in enumerate(counts) if tokens and (not step or tokens <= MAX_TOKENS))
 
 
 def _bands(
@@ -116,8 +138,15 @@ def _linear(
         return y
     planes = dense_planes(codes, scales, zeros, offsets)
     if not _is_grouped(x, codes):
-        for expert, run in _runs(experts, count):
-            multiply(launch, x[run], _of_expert(planes, expert), None if bias is None else bias[expert], bits, y[run])
+        counts = _counts(experts, count)
+        xs, ys = x.split(counts), y.split(counts)
+        for e, matrix in _each_chosen(launch, counts, planes, bits, x):
+            if matrix is None:
+                multiply(launch, xs[e], _of_expert(planes, e), None if bias is None else bias[e], bits, ys[e])
+            elif bias is None:
+                torch.mm(xs[e], matrix, out=ys[e])
+            else:
+                torch.addmm(bias[e], xs[e], matrix, out=ys[e])
         return y
     x = _aligned(x)
     for part, band, ends in _bands(launch, experts, planes, bits, x):
@@ -150,8 +179,13 @@ def _input_gradient(
         return result
     planes = dense_planes(codes, scales, zeros, offsets)
     if not _is_grouped(grad, codes):
-        for expert, run in _runs(experts, len(codes)):
-            multiply_back(launch, grad[run], _of_expert(planes, expert), bits, result[run])
+        counts = _counts(experts, len(codes))
+        grads, results = grad.split(counts), result.split(counts)
+        for e, matrix in _each_chosen(launch, counts, planes, bits, grad):
+            if matrix is None:
+                multiply_back(launch, grads[e], _of_expert(planes, e), bits, results[e])
+            else:
+                torch.mm(grads[e], matrix.T, out=results[e])
         return result
     grad, total = _aligned(grad), torch.zeros_like(result, dtype=torch.float32)
     for part, band, ends in _bands(launch, experts, planes, bits, grad):

@@ -56,11 +56,14 @@ def dense_planes(*planes: Any) -> Any:
     return tuple(plane if plane is None else plane.contiguous() for plane in planes)
 
 
+def piece_bytes(like: Tensor) -> int:
+    return _CPU_PIECE_BYTES if like.is_cpu else _PIECE_BYTES
+
+
 def _pieces(launch: Launch, planes: Planes, bits: int, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """The matrix in `like`'s dtype, some rows at a time. Each piece overwrites the one before."""
     rows, columns = planes[0].shape[0], planes[0].shape[1] * 8 // bits
-    limit = _CPU_PIECE_BYTES if like.is_cpu else _PIECE_BYTES
-    step = max(1, limit // (columns * like.element_size() * _PIECE_STEP)) * _PIECE_STEP
+    step = max(1, piece_bytes(like) // (columns * like.element_size() * _PIECE_STEP)) * _PIECE_STEP
     buffer = like.new_empty((min(step, rows), columns))
     if rows <= step:
         launch("dequantize", *planes, None, buffer, bits)
