@@ -32,6 +32,14 @@ def padded(device, rows=3, length=9):
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
+def next_turn(inputs, output, more=None):
+    """The text so far, and then that of `more`."""
+    ids, mask = output.sequences, inputs["attention_mask"]
+    mask = torch.cat([mask, torch.ones_like(ids[:, mask.shape[1] :])], 1)
+    whole = {"input_ids": ids, "attention_mask": mask}
+    return {name: torch.cat([x, more[name]], 1) for name, x in whole.items()} if more else whole
+
+
 @contextlib.contextmanager
 def replays():
     """A list that gets an entry for each step that a plan takes."""

@@ -53,6 +53,11 @@ def test_family(family, attention, device):
     assert_planned(stock, model, {"input_ids": tokens(1, 3, device)})
 
 
+@pytest.mark.parametrize("activation", ["relu", "relu2", "gelu_new", "quick_gelu"])
+def test_an_activation_that_no_matmul_knows(activation, device):
+    assert_planned(*pair("llama", device, hidden_act=activation), padded(device))
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2", "phi3"])
 def test_with_a_gpus_kernels(family, device, mapping):
     assert_planned(*pair(family, device, **FAMILIES[family], attn_implementation="eager"), padded(device))
@@ -141,10 +146,10 @@ def test_matrices_of_different_forms_and_orders(device):
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("gpt_neox", {}, "the plan does not know its op aten::layer_norm"),
-        ("mixtral", {}, "it applies|it reorders|the plan does not know its op"),
-        ("llama", {"head_dim": 8}, "its heads have 8 features, outside 16 to 256"),
-        ("llama", {"hidden_act": "relu"}, "the plan does not know its op aten::relu"),
+        ("bloom", {}, "it adds a bias|the plan does not know its op"),
+        ("bamba", {}, ".*(recurrent state|cache|the plan does not know its op)"),
+        ("llama", {"head_dim": 8}, "its heads have 8 features, outside 16 to 512"),
+        ("llama", {"hidden_act": "mish"}, "the plan does not know its op aten::mish"),
     ],
 )
 def test_other_models_say_why_and_generate_as_before(family, settings, reason, device, caplog):

@@ -12,8 +12,8 @@ import xpu_ops
 from tests.commands.support import save_checkpoint
 from tests.decode.compare import STEPS, assert_planned, assert_same_output, cache_of, padded, pair, replays, run
 from tests.hf.tiny import VOCABULARY, tokens
-from xpu_ops.decode import cache
-from xpu_ops.hf.decoding import processors, seams, session
+from xpu_ops.decode import state
+from xpu_ops.hf.decoding import processors, seams
 
 pytestmark = pytest.mark.usefixtures("either_pace")
 
@@ -122,7 +122,7 @@ def test_turns_of_a_padded_chat_on_one_cache(which, has_config, request, device)
     name, inputs = seams.cache_parameter(stock), padded(device)
     for _ in range(2):
         expected = run(stock, {**inputs, name: caches[0]})
-        with mock.patch.object(cache, "_LEAST_GROWTH", 5), replays() as taken:
+        with mock.patch.object(state, "_LEAST_GROWTH", 5), replays() as taken:
             got = run(model, {**inputs, name: caches[1]})
         assert cache_of(got) is caches[1] and len(taken) >= STEPS - 1
         assert_same_output(got, expected)
@@ -157,18 +157,17 @@ def test_other_kinds_of_prompt(models, device):
 
 
 def test_a_huge_limit_allocates_nothing_ahead_and_a_window_stays_small(windowed, device):
-    model, sizes, make = windowed[1], [], session.LayerCache
+    model, sizes, move = windowed[1], [], state.KvState._move
 
-    def noting(*arguments):
-        made = make(*arguments)
-        sizes.append(made.memory.shape[3])
-        return made
+    def noting(own, *arguments):
+        move(own, *arguments)
+        sizes.append(own.memory.shape[2])
 
     stop = transformers.StoppingCriteriaList(
         [lambda ids, _, **__: torch.full((1,), ids.shape[1] >= 600, device=device)]
     )
     run(model, {"input_ids": tokens(1, 6, device)})
-    with mock.patch.object(session, "LayerCache", noting):
+    with mock.patch.object(state.KvState, "_move", noting):
         ids = model.generate(tokens(1, 6, device), max_new_tokens=10**9, stopping_criteria=stop, pad_token_id=0)
     assert ids.shape[1] == 600 and sorted(sizes) == [259, 259, 259, 262, 518, 774]
 
@@ -186,16 +185,16 @@ def test_an_exception_in_a_streamer_leaves_the_model_and_the_cache_usable(error,
 
 def test_running_out_of_memory_while_the_cache_grows(models, device):
     stock, model = models
-    make, made, own = session.LayerCache, [], transformers.DynamicCache()
+    move, made, own = state.KvState._move, [], transformers.DynamicCache()
     run(model, padded(device))
 
     def failing(*arguments):
         if len(made) == 3:  # the second layer, the second time
             raise torch.OutOfMemoryError
         made.append(None)
-        return make(*arguments)
+        move(*arguments)
 
-    with mock.patch.object(cache, "_LEAST_GROWTH", 5), mock.patch.object(session, "LayerCache", failing):  # noqa: SIM117
+    with mock.patch.object(state, "_LEAST_GROWTH", 5), mock.patch.object(state.KvState, "_move", failing):  # noqa: SIM117
         with pytest.raises(torch.OutOfMemoryError):
             run(model, {**padded(device), seams.cache_parameter(model): own})
     assert [layer.get_seq_length() for layer in own.layers] == [14, 14]

@@ -39,7 +39,9 @@ def test_the_report_and_the_choice_of_ops(device):
     model = tiny_model("llama").to(device)
     stock_class = type(model)
     assert xpu_ops.patch(model, ops=["rope"]).decode is None and type(model) is stock_class
-    assert "aten::embedding" in xpu_ops.patch(model, ops="decode").decode.detail
+    stock = tiny_model("llama").to(device)
+    assert xpu_ops.patch(model, ops="decode").decode
+    assert_planned(stock, model, padded(device))
     report = xpu_ops.patch(model)
     assert report.decode and "  decode     on the plan: at most 14 launches a token" in str(report)
     assert "decode" in report.ops and "decode" not in {entry.op for entry in report.patched + report.skipped}
@@ -196,13 +198,13 @@ def test_what_a_trace_cannot_see_fails_the_trial_step(models, device, caplog):
         assert reason in caplog.text
 
 
-def test_an_adapter_that_is_added_later_applies(models, device, caplog):
+def test_an_adapter_that_is_added_later_applies(models, device):
     peft = pytest.importorskip("peft")
     wrapped = []
     for each in models:
         torch.manual_seed(0)
         wrapped.append(peft.get_peft_model(each, peft.LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM")))
-    assert_passes_by(*wrapped, padded(device), "model.layers.0.self_attn.q_proj has an adapter", caplog)
+    assert_planned(*wrapped, padded(device))
     assert_planned(*(each.merge_and_unload() for each in wrapped), padded(device))
 
 

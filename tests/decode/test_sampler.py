@@ -13,13 +13,18 @@ from xpu_ops.decode.sampler import Progress, Rules, Sampler
 transformers = pytest.importorskip("transformers")
 
 
+def sampler_for(batch_size, vocabulary, device):
+    tokens = torch.full((batch_size,), -7, device=device)
+    return Sampler(tokens, tokens.int(), vocabulary)
+
+
 def choose(logits, rules, prompt=None, length=0, finished=0, pad=0):
-    sampler = Sampler(*logits.shape, logits.device)
+    sampler = sampler_for(*logits.shape, logits.device)
     sampler.begin(rules, prompt)
     scores = torch.full(logits.shape, torch.nan, device=logits.device)
     sampler.choose(logits, length, Progress(7, finished, pad), scores)
     tokens = sampler.read()
-    assert (sampler.tokens.tolist(), sampler.position.item()) == (tokens, 7)
+    assert (sampler.tokens.tolist(), sampler.positions.tolist()) == (tokens, [7] * len(tokens))
     return tokens, scores
 
 
@@ -108,4 +113,4 @@ def test_stop_tokens_wait_and_finished_rows_get_the_pad(device):
 
 def test_scores_of_another_vocabulary_are_refused(device):
     with pytest.raises(ValueError, match=r"sample: expected scores of shape \[1, 4\], got \[1, 5\]"):
-        Sampler(1, 4, device).choose(torch.zeros(1, 5, device=device), 0, Progress(0), None)
+        sampler_for(1, 4, device).choose(torch.zeros(1, 5, device=device), 0, Progress(0), None)

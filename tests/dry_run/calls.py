@@ -6,7 +6,9 @@ from functools import partial
 import torch
 
 import xpu_ops
-from tests.support import CPU, FLOATS
+from tests.dry_run import kernels_calls, recurrent_calls, weights_calls
+from tests.support import FLOATS
+from xpu_ops.decode.fuse.records import Afterwards, RowNorm
 from xpu_ops.decode.sampler import Progress, Rules, Sampler
 from xpu_ops.ops.attention import KvCache, Projections, Scoring, partials_shape
 from xpu_ops.ops.low_bit import low_bit_embedding
@@ -93,19 +95,26 @@ def attention():
 
 def rowwise():
     for dtype in FLOATS:
-        x, y = torch.ones(2, 2, WIDE, dtype=dtype)
-        devices.launch("rowwise", x, y, FusedNorm(None, 1e-6), None, 1.0, 0.0, None)
+        x, y = torch.ones(2, 2, 1, WIDE, dtype=dtype)
+        devices.launch("rowwise", x, y, RowNorm(FusedNorm(None, 1e-6)), Afterwards())
+
+
+def row_program():
+    zero, program = torch.zeros(1, dtype=torch.int32), torch.zeros(1, 24, dtype=torch.int32)  # it loads nothing
+    devices.launch("row_program", torch.empty(1, 1), program, Tokens(zero, zero), zero, (torch.ones(1, 1),))
 
 
 def sample():
     for dtype, draws in itertools.product(FLOATS, (False, True)):
-        sampler = Sampler(2, 1000, CPU)
+        sampler = Sampler(torch.zeros(2, dtype=torch.int64), torch.zeros(2, dtype=torch.int32), 1000)
         sampler.begin(Rules(draws=draws), torch.zeros(2, 1, dtype=torch.int64))
         sampler.choose(torch.ones(2, 1000, dtype=dtype), 1, Progress(1), None)
 
 
 def everything(device):
-    rope(), rms_norm(), glu(), tvd(), dequantize(), matmuls(), attention(), rowwise(), sample()
+    rope(), rms_norm(), glu(), tvd(), dequantize(), matmuls(), attention(), rowwise(), row_program(), sample()
+    for others in kernels_calls, recurrent_calls, weights_calls:
+        others.everything(device)
     embedding((*FLOATS, torch.float64) if device.has_fp64 else FLOATS)
     device.is_gpu = False  # a GPU seldom or never takes these ops' narrow kernels, but they are shipped
     try:

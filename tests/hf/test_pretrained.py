@@ -6,7 +6,6 @@ import transformers
 
 from tests.decode.compare import cache_of, logits_along, replays
 from tests.hf.compare import patched_copy, rms_error
-from tests.support import count_launches
 from xpu_ops.hf.decoding import seams
 
 pytestmark = pytest.mark.hub
@@ -31,8 +30,7 @@ def pretrained(request, device):
 def test_greedy_tokens_in_fp32_over_two_turns(prompts, pretrained, device):
     stock, tokenizer = pretrained
     model, report = patched_copy(stock)
-    is_llama, layers = stock.config.model_type == "llama", stock.config.num_hidden_layers
-    assert bool(report.decode) == is_llama
+    assert report.decode
 
     def encode(texts):
         return dict(tokenizer(texts, padding=True, return_tensors="pt", return_token_type_ids=False).to(device))
@@ -45,9 +43,9 @@ def test_greedy_tokens_in_fp32_over_two_turns(prompts, pretrained, device):
             "max_new_tokens": steps,
             "return_dict_in_generate": True,
         }
-        with count_launches() as launches, replays() as taken:
+        with replays() as taken:
             got = model.generate(**inputs, **caches[0], **options)
-        assert len(taken) >= steps - 1 if is_llama else launches["rope"] == steps * layers
+        assert len(taken) >= steps - 1
         expected = stock.generate(**inputs, **caches[1], **options)
         assert torch.equal(got.sequences, expected.sequences)
         more, caches = encode(prompts[::-1]), [{seams.cache_parameter(stock): cache_of(x)} for x in (got, expected)]
@@ -63,10 +61,7 @@ def test_bfloat16_is_as_close_to_fp32_as_stock(pretrained, device):
     exact = exact_model(ids).logits
     got, expected = (rms_error(model(ids).logits, exact) for model in (patched_copy(stock)[0], stock))
     assert got <= 1.1 * expected
-    if stock.config.model_type == "llama":
-        exact, text = exact[:, 3:35].transpose(0, 1), ids[:, :36]
-        with replays() as taken:
-            got, expected = (
-                rms_error(logits_along(model, text, 4), exact) for model in (patched_copy(stock)[0], stock)
-            )
-        assert len(taken) >= 31 and got <= expected
+    exact, text = exact[:, 3:35].transpose(0, 1), ids[:, :36]
+    with replays() as taken:
+        got, expected = (rms_error(logits_along(model, text, 4), exact) for model in (patched_copy(stock)[0], stock))
+    assert len(taken) >= 31 and got <= expected
