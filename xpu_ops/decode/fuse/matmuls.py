@@ -45,7 +45,9 @@ def ending_of(fuser: Fuser, node: Node) -> Ending | None:
             return core.op in ACTIVATIONS and is_core(fuser.absorbed(core.operands[0], Linear))
         if isinstance(core, Gate):
             gate, up = core.gate.node, core.up.node
-            is_own = all(x not in fuser.places and fuser.users[x] == {core} for x in (gate, up))
+            is_own = all(
+                isinstance(x, Linear) and x not in fuser.places and fuser.users[x] == {core} for x in (gate, up)
+            )
             is_whole_rows = core.gate.is_dense and core.up.is_dense
             return is_own and is_whole_rows and is_core(gate) and is_core(up) and _kind(gate) == _kind(up)
         return isinstance(core, Linear) and not _is_mixed(fuser, core)

@@ -16,11 +16,12 @@ from .matching import (
 )
 
 
-def _scale(node: Node, _: Facts) -> Node | None:
+def _scale(node: Node, facts: Facts) -> Node | None:
+    is_rounded = any(operands(user, "floor", "trunc") for user in facts.users[node])  # 41 * (1 / 41) is less than 1
     match with_number(node, "mul"), operands(node, "div"), operands(node, "tanh"):
         case (x, factor), _, _:
             return Scale(node.width, node.dtype, x, factor)
-        case _, (View() as x, float() as divisor), _ if divisor:
+        case _, (View() as x, float() as divisor), _ if divisor and not is_rounded:
             return Scale(node.width, node.dtype, x, 1 / divisor)
         case _, _, (View() as x,):
             return Scale(node.width, node.dtype, x, 1.0, 1.0)

@@ -46,7 +46,8 @@ def _binary(op: str, is_reversed: bool = False) -> Handler:
             x, other = other, x
         if rounding_mode:
             return values.map("floor", y, values.map(op, y.float(), x, other))
-        return values.map({"and": "min", "or": "max"}.get(op, op), y, x, other)
+        on_masks = {"and": "min", "or": "max", "add": "max"}
+        return values.map(on_masks.get(op, op) if y.dtype == torch.bool else op, y, x, other)
 
     return handler
 
