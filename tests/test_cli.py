@@ -9,8 +9,10 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.decode.models import is_plannable
 from tests.support import ROOT
 from xpu_ops import cli
+from xpu_ops.hf.decoding import trial
 from xpu_ops.runtime import devices, recording
 from xpu_ops.tools.bench import decode as bench_decode
 from xpu_ops.tools.bench import llamas, timer
@@ -54,6 +56,8 @@ def test_check_passes(device, capsys, monkeypatch):
     assert report.startswith("## xpu-ops check: passed") and "of a copy's speed" in report
     assert all(f"| {workload.op} | ok" in report for workload in WORKLOADS)
     assert all(f"| {name} | ok" in report for name in ("low-bit layers", "decoding in 4 bits", "sampling"))
+    verdict = "ok" if is_plannable("qwen3_5") else "not run: transformers"
+    assert all(f"| decoding with {name} | {verdict}" in report for name in ("experts", "recurrent layers"))
     assert "| a kept cache and a padded batch | ok: a second turn and a padded batch, past 160 tokens |" in report
     assert len(re.findall(r"tokens/s on a Llama of .*% of the bandwidth", report)) == 2
 
@@ -63,13 +67,31 @@ def test_check_notices_a_plan_that_is_a_little_off(device, monkeypatch):
     record = recording.record
 
     def scaling(entry, *arguments, **where):
-        if entry == "matmul":
+        if entry == "matmul" and arguments[-1]:
             arguments = (*arguments[:-1], arguments[-1]._replace(scale=arguments[-1].scale * 1.02))
         record(entry, *arguments, **where)
 
     monkeypatch.setattr(recording, "record", scaling)
     with pytest.raises(Mismatch, match="logits are off by"):
         check_decode.steps(device)["decoding in 4 bits"]()
+
+
+@pytest.mark.skipif(not is_plannable("qwen3_5"), reason="this transformers has no such model")
+@pytest.mark.parametrize("name", ["experts", "recurrent layers"])
+def test_check_notices_other_layers_that_are_a_little_off(name, device, monkeypatch):
+    record = recording.record
+
+    def scaling(entry, *arguments, **where):
+        if entry == "experts_down":
+            arguments = (*arguments[:5], 1.01, *arguments[6:])
+        if entry == "rowwise":  # the gated norm
+            arguments = (*arguments[:3], arguments[3]._replace(scale=1.01))
+        record(entry, *arguments, **where)
+
+    monkeypatch.setattr(recording, "record", scaling)
+    monkeypatch.setattr(trial, "_compare", lambda *_: (0, 0))
+    with pytest.raises(Mismatch, match=r"in torch\.float32, logits are off by"):
+        check_decode.steps(device)[f"decoding with {name}"]()
 
 
 def test_check_notices_wrongly_dequantized_weights(device, monkeypatch):

@@ -7,12 +7,13 @@ import torch
 
 import xpu_ops
 from tests.dry_run import kernels_calls, recurrent_calls, weights_calls
-from tests.support import FLOATS
+from tests.support import CPU, FLOATS
 from xpu_ops.decode.fuse.records import Afterwards, RowNorm
 from xpu_ops.decode.sampler import Progress, Rules, Sampler
 from xpu_ops.ops.attention import KvCache, Projections, Scoring, partials_shape
 from xpu_ops.ops.low_bit import low_bit_embedding
 from xpu_ops.ops.matmul import FusedNorm, Weights, matmul
+from xpu_ops.ops.recurrent import DeltaInputs, Filter
 from xpu_ops.ops.rope import rotate
 from xpu_ops.ops.tokens import Tokens
 from xpu_ops.runtime import devices
@@ -104,6 +105,16 @@ def row_program():
     devices.launch("row_program", torch.empty(1, 1), program, Tokens(zero, zero), zero, (torch.ones(1, 1),))
 
 
+def recurrent_steps():
+    zero = torch.zeros(1, dtype=torch.int32)
+    for dtype in FLOATS:
+        x, y = torch.ones(2, 1, 32, dtype=dtype)
+        windows, matrices, gate = x.new_zeros(1, 2, 32, 4), torch.zeros(1, 2, 1, 32, 32), x[:, :1]
+        devices.launch("short_conv", x, y, Tokens(zero, zero), Filter(x.new_ones(32, 4)), windows)
+        inputs = DeltaInputs(x[None], x[None], gate, gate, True)
+        devices.launch("delta_rule_step", x[None], y, Tokens(zero, zero), inputs, matrices)
+
+
 def sample():
     for dtype, draws in itertools.product(FLOATS, (False, True)):
         sampler = Sampler(torch.zeros(2, dtype=torch.int64), torch.zeros(2, dtype=torch.int32), 1000)
@@ -113,8 +124,7 @@ def sample():
 
 def everything(device):
     rope(), rms_norm(), glu(), tvd(), dequantize(), matmuls(), attention(), rowwise(), row_program(), sample()
-    for others in kernels_calls, recurrent_calls, weights_calls:
-        others.everything(device)
+    recurrent_steps(), kernels_calls.everything(device), recurrent_calls.everything(CPU), weights_calls.everything(device)
     embedding((*FLOATS, torch.float64) if device.has_fp64 else FLOATS)
     device.is_gpu = False  # a GPU seldom or never takes these ops' narrow kernels, but they are shipped
     try:

@@ -9,7 +9,7 @@ import tempfile
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -23,6 +23,7 @@ from torch import nn
 
 import xpu_ops
 from tests.decode.compare import assert_close, assert_same_output, model_calls, padded, replays, run
+from tests.decode.models import MODELS, stock_model
 from tests.hf.tiny import tiny_model, tokens
 from tests.support import count_launches
 from tests.weights.support import low_bit_layers
@@ -30,11 +31,7 @@ from xpu_ops.hf.swap import form_of
 
 peft = pytest.importorskip("peft")
 
-MODELS = {
-    "llama": {"tie_word_embeddings": True},
-    "gemma3_text": {"sliding_window": 4},
-    "qwen3_moe": {},
-}
+DENSE = {"llama": {"tie_word_embeddings": True}, "gemma3_text": {"sliding_window": 4}}
 CALLS = [{}, {"do_sample": True, "top_k": 20, "repetition_penalty": 1.3}]
 
 
@@ -44,6 +41,7 @@ def inner(model):
 
 class Twins(RuleBasedStateMachine):
     device: torch.device
+    family: str
 
     def __init__(self):
         super().__init__()
@@ -52,11 +50,16 @@ class Twins(RuleBasedStateMachine):
     def teardown(self):
         self.folder.cleanup()
 
-    @initialize(family=st.sampled_from(list(MODELS)))
-    def start(self, family):
-        self.twin = tiny_model(family, **MODELS[family]).to(self.device)
+    @initialize(is_patched=st.booleans())
+    def start(self, is_patched):
+        if self.family in DENSE:
+            self.twin = tiny_model(self.family, **DENSE[self.family]).to(self.device)
+        else:
+            self.twin = stock_model(self.family, self.device)
         self.twin.generation_config.eos_token_id = None
         self.model, self.is_patched = copy.deepcopy(self.twin), False
+        if is_patched:
+            self.patch()
 
     @property
     def both(self):
@@ -108,7 +111,7 @@ class Twins(RuleBasedStateMachine):
         if self.is_patched:
             report = xpu_ops.patch(self.model)
             assert bool(report.decode) == is_planned, report
-            assert is_planned or self.has_adapter or self.twin.config.model_type == "qwen3_moe", report
+            assert is_planned, report
 
     @rule(through=st.sampled_from(["cpu", torch.float64]))
     def to(self, through):
@@ -191,6 +194,10 @@ class Twins(RuleBasedStateMachine):
             assert launches["embedding"] == is_table_plain
 
 
-def test_any_sequence_of_calls(device, monkeypatch):
-    monkeypatch.setattr(Twins, "device", device, raising=False)
-    run_state_machine_as_test(Twins, settings=settings(max_examples=50, stateful_step_count=16))
+@pytest.mark.parametrize("family", [*DENSE, *MODELS])
+def test_any_sequence_of_calls(family, device):
+    """Each family has sequences of its own."""
+    if family in MODELS:
+        stock_model(family, device)  # which may skip
+    machine = seed(family)(type("Twins", (Twins,), {"device": device, "family": family}))
+    run_state_machine_as_test(machine, settings=settings(max_examples=16 if family in DENSE else 4, stateful_step_count=16))

@@ -1,4 +1,4 @@
-"""The part of `check` that decodes: Llamas with random weights, against transformers' own forward on the CPU."""
+"""The part of `check` that decodes: tiny models with random weights, against transformers' own forward on the CPU."""
 
 import copy
 import importlib.util
@@ -26,6 +26,11 @@ _1B_NEEDS = 5 << 30  # bytes, with room for the quantiser
 _PROMPT, _CHECKED_TOKENS = 40, 12  # the prompt is long enough for attention to work in several KV splits
 _LONG_PROMPT = 160
 _TOP_K = 5
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}
+_RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
+_RECURRENT |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+_OTHER_LAYERS = {"experts": ("qwen3_moe", _EXPERTS), "recurrent layers": ("qwen3_5_text", _RECURRENT)}
+_FP32_ERROR = 1e-4
 
 
 def steps(device: torch.device) -> dict[str, Callable[[], str]]:
@@ -33,6 +38,7 @@ def steps(device: torch.device) -> dict[str, Callable[[], str]]:
     if not importlib.util.find_spec("transformers"):
         return found | {"decoding": lambda: "not run: it needs transformers: pip install 'transformers>=4.57'"}
     found |= {f"decoding in {bits} bits": partial(_logits, bits, device) for bits in (16, 8, 4)}
+    found |= {f"decoding with {name}": partial(_other_layers, *model, device) for name, model in _OTHER_LAYERS.items()}
     found["sampling"] = partial(_sampling, device)
     found["a kept cache and a padded batch"] = partial(_long_masks, device)
     return found | {f"speed of decoding in {bits} bits": partial(_speed, bits, device) for bits in (16, 4)}
@@ -58,7 +64,7 @@ def _low_bit_layers(device: torch.device) -> str:
 def _logits(bits: int, device: torch.device) -> str:
     worst = 0.0
     for dtype in _FLOATS:
-        model = _tiny_llama(bits, dtype, device)
+        model = _tiny_model(bits, dtype, device)
         stock = _stock(model)
         for batch_size in 1, 3:
             result = _generate(model, batch_size, do_sample=False)
@@ -74,8 +80,33 @@ def _logits(bits: int, device: torch.device) -> str:
     return f"ok: the plan's logits for batches of 1 and 3 in bf16 and fp16, with {worst:.0%} of the allowed error"
 
 
+def _other_layers(family: str, settings: dict[str, Any], device: torch.device) -> str:
+    import transformers
+
+    # Before transformers 5, experts and recurrent states had no form that the plan can follow.
+    if family not in transformers.CONFIG_MAPPING or transformers.__version__.startswith("4."):
+        return f"not run: transformers {transformers.__version__} has no {family} for the plan: upgrade it"
+    worst = 0.0
+    for bits, dtype in (16, torch.float32), (16, torch.bfloat16), (4, torch.bfloat16):
+        model = _tiny_model(bits, dtype, device, family, **settings)
+        stock, result = _stock(model), _generate(model, 3, do_sample=False)
+        ids, logits = result.sequences[:, :-1].cpu(), torch.stack(result.logits, 1).cpu()
+        with torch.no_grad():
+            eager, exact = (m(ids).logits[:, _PROMPT - 1 :] for m in (stock, copy.deepcopy(stock).float()))
+        errors, eager_errors = ((x - exact).norm(dim=-1) / exact.norm(dim=-1) for x in (logits, eager))
+        # In 16 bits, a near tie may send a token to another expert, which would rule anything but a median.
+        error, allowed = float(errors.median()), 2 * float(eager_errors.median())
+        if dtype == torch.float32:
+            error, allowed = float(errors.max()), _FP32_ERROR
+        if not error <= allowed:
+            form = f"{dtype} and 4 bits" if bits == 4 else dtype
+            raise Mismatch(f"in {form}, logits are off by {error:.2g} > {allowed:.2g}")
+        worst = max(worst, error / allowed)
+    return f"ok: the plan's logits for a {family} in fp32, bf16 and 4 bits, with {worst:.0%} of the allowed error"
+
+
 def _sampling(device: torch.device) -> str:
-    result = _generate(_tiny_llama(16, torch.bfloat16, device), 3, do_sample=True, top_k=_TOP_K, output_scores=True)
+    result = _generate(_tiny_model(16, torch.bfloat16, device), 3, do_sample=True, top_k=_TOP_K, output_scores=True)
     logits, scores = (torch.stack(x, 1).cpu() for x in (result.logits, result.scores))
     kept = logits >= logits.topk(_TOP_K).values[..., -1:]
     drawn = result.sequences[:, _PROMPT:, None].cpu()
@@ -97,7 +128,7 @@ def _long_masks(device: torch.device) -> str:
 def _long_mask_stages(device: torch.device) -> Iterator[str]:
     from transformers import DynamicCache
 
-    model = _tiny_llama(16, torch.bfloat16, device)
+    model = _tiny_model(16, torch.bfloat16, device)
     stock, ids = _stock(model), torch.randint(model.config.vocab_size, (2, _LONG_PROMPT + _PROMPT), device="cpu")
 
     def compare(logits: Tensor, text: Tensor) -> None:
@@ -130,13 +161,14 @@ def _speed(bits: int, device: torch.device) -> str:
     )
 
 
-def _tiny_llama(bits: int, dtype: torch.dtype, device: torch.device) -> Any:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def _tiny_model(bits: int, dtype: torch.dtype, device: torch.device, family: str = "llama", **settings: Any) -> Any:
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     # Weights of this spread make every op move the logits.
-    config = LlamaConfig(**_TINY, num_hidden_layers=2, vocab_size=1024, initializer_range=_TINY["hidden_size"] ** -0.5)
+    settings |= {"num_hidden_layers": 2, "vocab_size": 1024, "initializer_range": _TINY["hidden_size"] ** -0.5}
+    config = AutoConfig.for_model(family, **_TINY, **settings)
     torch.manual_seed(0)
-    model = LlamaForCausalLM(config).to(device, dtype).eval()
+    model = AutoModelForCausalLM.from_config(config).to(device, dtype).eval()
     xpu_ops.patch(model if bits == 16 else xpu_ops.quantize(model, bits))
     return model
 
