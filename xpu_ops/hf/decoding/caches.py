@@ -10,6 +10,7 @@ from ...decode.graph import StateKey
 from . import seams
 
 _LAYERS = (
+    "DummyLayer",  # for a layer that reads another's KV cache, or has no state
     "DynamicLayer",
     "DynamicSlidingWindowLayer",
     "LinearAttentionLayer",
@@ -44,7 +45,8 @@ def check_layers(cache: Any) -> None:
 
 def length_of(cache: Any) -> int:
     """A recurrent layer may not know it."""
-    return next((int(layer.get_seq_length()) for layer in cache.layers if hasattr(layer, "keys")), 0)
+    layers = (layer for layer in cache.layers if hasattr(layer, "keys") and hasattr(layer, "get_seq_length"))
+    return next((int(layer.get_seq_length()) for layer in layers), 0)
 
 
 def window_of(cache: Any, key: StateKey) -> int:
