@@ -135,7 +135,8 @@ class Slots:
     def take_back(self, slot: int, count: int) -> None:
         """Of the committed tokens. One that is not committed needs no taking back."""
         reach = (state.shortest(slot, self._furthest[slot]) for state in self.states.values())
-        if not 0 <= count <= (most := self.lengths[slot] - max(self._restored[slot], *reach)):
+        most = self.lengths[slot] - max(self._restored[slot], *reach)
+        if not 0 <= count <= most:
             raise ValueError(f"expected to take back at most {most} tokens, got {count}")
         self.lengths[slot] -= count
 
