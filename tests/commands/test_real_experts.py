@@ -22,7 +22,9 @@ pytestmark = [
 
 def test_chat_in_4_bits_answers_on_the_plan_in_a_third_of_the_bytes(command):
     with mock.patch.object(engine, "lease", wraps=engine.lease) as lease, replays() as taken:
-        status, out, _ = command("chat", NAME, "--bits", 4, "--max-new-tokens", 16, stdin=b"What is the capital of France?")
+        status, out, _ = command(
+            "chat", NAME, "--bits", 4, "--max-new-tokens", 16, stdin=b"What is the capital of France?"
+        )
     model = lease.call_args.args[0]
     assert status == 0 and "Paris" in out and engine.last_call(model) and len(taken) >= 3
     with torch.device("meta"):

@@ -9,7 +9,7 @@ from xpu_ops.decode import graph as g
 
 MAPS = {
     name: getattr(torch, name)
-    for name in "add sub mul div eq ne lt le abs exp expm1 floor trunc log log1p rsqrt sqrt sigmoid tanh".split()
+    for name in ["add", "sub", "mul", "div", "eq", "ne", "lt", "le", "abs", "exp", "expm1", "floor", "trunc", "log", "log1p", "rsqrt", "sqrt", "sigmoid", "tanh"]
 } | {
     "copy": torch.clone,
     "max": torch.maximum,
@@ -60,7 +60,9 @@ def values_of(weights, rows=slice(None)):
 
     if weights.offsets is not None:
         return codes * spread(weights.scales) + spread(weights.offsets)
-    return (codes - (2 ** (weights.bits - 1) if weights.zeros is None else spread(weights.zeros))) * spread(weights.scales)
+    return (codes - (2 ** (weights.bits - 1) if weights.zeros is None else spread(weights.zeros))) * spread(
+        weights.scales
+    )
 
 
 def linear(x, weights, rows=slice(None), is_transposed=False):

@@ -40,6 +40,7 @@ _RANGES = {
     "per_expert_scale": (-1, 2),
     "router.scale": (0.2, 30),
     "router.bias": (-1, 1),
+    "e_score_correction_bias": (-0.3, 0.3),
 }
 _FACTORS = {"gate_up_proj_bias": 50, "in_proj_b.weight": 5, "shared_expert_gate.weight": 5}
 

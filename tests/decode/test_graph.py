@@ -1,6 +1,5 @@
 """The traced graph, the simplified one and the fused steps each compute what the traced code does."""
 
-import copy
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +10,7 @@ import xpu_ops
 from tests.decode.batch import Batch, angles_of
 from tests.decode.compare import assert_close, assert_planned, padded, pair
 from tests.decode.interpreter import Interpreter
-from tests.decode.models import driven, each_model, shared_twins, stock_model
+from tests.decode.models import driven, each_model, is_plannable, shared_twins, stock_model
 from tests.hf.tiny import tokens
 from tests.support import poisoned
 from tests.weights.test_quantize import stock_twin
@@ -75,10 +74,11 @@ def test_a_model_whose_modules_are_not_patched(name, device):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_other_families_of_the_same_parts(family, settings, device):
-    stock_model("qwen3_moe", device)  # skips an old release
+    if not is_plannable("qwen3_moe"):
+        pytest.skip("the plan cannot follow this transformers' experts")
     if family == "ministral3":
         settings = {"rope_parameters": settings["rope_parameters"] | {"original_max_position_embeddings": 3}}
-    stock, model = map(driven, pair(family, device, **settings)) if device.type == "cpu" else pair(family, device, **settings)
+    stock, model = (driven(each).to(device) for each in pair(family, "cpu", **settings))
     assert_planned(stock, model, padded(device), max_new_tokens=6)
 
 
@@ -210,7 +210,7 @@ def traced(function, tensors):
 
 def interpreted(nodes, result):
     interpreter, rows = Interpreter(nodes, result), []
-    for token, interpreter.position in zip(IDS, POSITIONS, strict=True):  # noqa: B020
+    for token, interpreter.position in zip(IDS, POSITIONS, strict=True):
         rows.append(interpreter.step(token))
     return torch.stack(rows)
 
@@ -234,7 +234,7 @@ def test_a_function(name, dtype, device):
     expected = function(w.table[IDS][:, None], w).flatten(1).double()
     graph = traced(function, tensors)
     assert_close(interpreted(*graph), expected)
-    simple = simplify(*copy.copy(graph), dtype)
+    simple = simplify(*graph, dtype)
     assert_close(interpreted(*simple), expected)
     tolerance = 8 * torch.finfo(dtype).eps * expected.abs().max()
     torch.testing.assert_close(planned(fuse(*simple, dtype), device), expected, rtol=0, atol=tolerance)

@@ -74,10 +74,10 @@ def test_a_stop_in_mid_run_leaves_the_state_at_the_last_token(name, stop, device
     criterion = transformers.MaxLengthCriteria(10 + stop)
     options = {"stopping_criteria": [lambda ids, scores, **_: criterion(ids, scores)]}
     if stop == 2:  # which the host tells from the tokens alone
-        options = {"eos_token_id": run(models[0], inputs, max_new_tokens=3).sequences[:, -1].tolist()}
-        options["min_new_tokens"] = 2
+        options = {"do_sample": True, "temperature": 9.0}
+        options["eos_token_id"] = run(models[0], inputs, max_new_tokens=3, **options).sequences[:, -1].tolist()
     got = assert_turn_planned(models, inputs, caches, **options)
-    assert got.sequences.shape[1] < 9 + STEPS
+    assert got.sequences.shape[1] == 10 + stop
     assert_turn_planned(models, next_turn(inputs, got), caches, max_new_tokens=2)
 
 
@@ -87,7 +87,9 @@ def test_an_exception_in_a_streamer_leaves_the_cache_as_stock_does(name, device,
     caches = new_caches(models)
     for model, cache in zip(models, caches, strict=True):
         with pytest.raises(KeyboardInterrupt):
-            run(model, {**padded(device), seams.cache_parameter(model): cache}, streamer=Collector(4, KeyboardInterrupt))
+            run(
+                model, {**padded(device), seams.cache_parameter(model): cache}, streamer=Collector(4, KeyboardInterrupt)
+            )
     assert engine.last_call(models[1])
     assert_same_cache(*caches[::-1])
 

@@ -20,8 +20,26 @@ from xpu_ops.runtime.devices import launch
 from xpu_ops.runtime.library import kernels
 
 F32, TOKENS = torch.float32, 3
-SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -2.5, 1e-6, -1e-6, 19.0, -19.0, 100.0, -100.0, 6e4, math.inf, -math.inf, math.nan]
-ARITY = dict.fromkeys("add sub mul div max min eq ne lt le".split(), 2) | {"where": 3}
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    2.5,
+    -2.5,
+    1e-6,
+    -1e-6,
+    19.0,
+    -19.0,
+    100.0,
+    -100.0,
+    6e4,
+    math.inf,
+    -math.inf,
+    math.nan,
+]
+ARITY = dict.fromkeys(["add", "sub", "mul", "div", "max", "min", "eq", "ne", "lt", "le"], 2) | {"where": 3}
 
 
 class Program:
@@ -163,7 +181,9 @@ def test_an_index_out_of_range_stays_in_its_line(program):
     x = torch.randn(TOKENS, 2, 9)
     view, index = program.input(x), program.input(torch.tensor([-1, 9, 1e30, math.nan]).expand(TOKENS, 2, -1))
     assert torch.equal(program.run(g.Gather(8, F32, view, index)), x[..., [0, 8, 8, 0]].flatten(1))
-    assert torch.equal(program.run(g.Scatter(18, F32, view, index, 7.0)), x.index_fill(2, torch.tensor([0, 8]), 7).flatten(1))
+    assert torch.equal(
+        program.run(g.Scatter(18, F32, view, index, 7.0)), x.index_fill(2, torch.tensor([0, 8]), 7).flatten(1)
+    )
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -214,7 +234,9 @@ def test_rowwise(parts, shape, dtype, device, mapping):
 
     x, gate, residual = (spaced((torch.randn(shape) * 3 + 2).to(dtype), device) for _ in range(3))
     gain, bias = torch.randn(2, shape[2]).to(device, dtype)
-    norm = RowNorm(given("norm", FusedNorm(given("gain", gain), 0.01, 1.0)), given("centers", True, False), given("bias", bias))
+    norm = RowNorm(
+        given("norm", FusedNorm(given("gain", gain), 0.01, 1.0)), given("centers", True, False), given("bias", bias)
+    )
     order = given("order", torch.randperm(shape[2]).int().to(device))
     after = Afterwards(order, given("gate", gate), *given("ends", (0.5, 2.0, residual, -1.5), ()))
     y = spaced(torch.full(shape, math.nan, dtype=dtype), device)

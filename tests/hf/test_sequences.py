@@ -200,4 +200,6 @@ def test_any_sequence_of_calls(family, device):
     if family in MODELS:
         stock_model(family, device)  # which may skip
     machine = seed(family)(type("Twins", (Twins,), {"device": device, "family": family}))
-    run_state_machine_as_test(machine, settings=settings(max_examples=16 if family in DENSE else 4, stateful_step_count=16))
+    run_state_machine_as_test(
+        machine, settings=settings(max_examples=16 if family in DENSE else 4, stateful_step_count=16)
+    )
