@@ -7,10 +7,8 @@ import torch.nn.functional as F
 
 from xpu_ops.decode import graph as g
 
-MAPS = {
-    name: getattr(torch, name)
-    for name in ["add", "sub", "mul", "div", "eq", "ne", "lt", "le", "abs", "exp", "expm1", "floor", "trunc", "log", "log1p", "rsqrt", "sqrt", "sigmoid", "tanh"]
-} | {
+_IN_TORCH = "add sub mul div eq ne lt le abs exp expm1 floor trunc log log1p rsqrt sqrt sigmoid tanh"
+MAPS = {name: getattr(torch, name) for name in _IN_TORCH.split()} | {
     "copy": torch.clone,
     "max": torch.maximum,
     "min": torch.minimum,

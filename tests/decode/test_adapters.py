@@ -1,6 +1,7 @@
 """PEFT's adapters, unmerged, on the plan or rightly off it."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -112,7 +113,7 @@ def test_each_switch_applies_from_the_next_call(bits, device):
     check(train)
     check(lambda model: model.base_model.set_adapter(["default", "other"]))
     check(lambda model: model.base_model.disable_adapter_layers())
-    assert not any(torch.allclose(a, b, atol=1e-3) for a, b in zip(seen, seen[1:], strict=False))
+    assert not any(torch.allclose(a, b, atol=1e-3) for a, b in itertools.pairwise(seen))
     check(lambda model: model.base_model.enable_adapter_layers())
     with models[0].disable_adapter(), models[1].disable_adapter():
         assert_planned(*models, padded(device, 1), **SHORT)

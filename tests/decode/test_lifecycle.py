@@ -192,7 +192,7 @@ def test_what_a_trace_cannot_see_fails_the_trial_step(models, device, caplog):
         own = next(value for value in kwargs.values() if isinstance(value, transformers.Cache))
         return forward(self, x * (1.0 if own.get_seq_length() < 100 else 3.0), *args, **kwargs)
 
-    for code, reason in (by_stealth, "the plan does not know its op aten::any"), (by_length, "a trial step's logits"):
+    for code, reason in (by_stealth, "does not know its ops aten::any"), (by_length, "a trial step's logits"):
         with mock.patch.object(layer, "forward", code), caplog.at_level("INFO", "xpu_ops"):
             assert_same_output(run(model, padded(device)), run(stock, padded(device)))
         assert reason in caplog.text

@@ -29,6 +29,7 @@ from tests.weights.test_quantize import stock_twin
 from tests.weights.test_wrappers import tiny_wrapper, with_an_image
 from xpu_ops.decode import state
 from xpu_ops.hf.decoding import engine, program, seams
+from xpu_ops.ops.matmul import MAX_TOKENS
 
 STEPS = 7
 
@@ -194,3 +195,24 @@ def test_a_wrapper_after_a_prompt_with_images(family, device, either_pace):
     got = assert_turn_planned((stock, model), inputs, caches, **options)
     assert_turn_planned((stock, model), next_turn(inputs, got, padded(device, 2, 4)), caches, **options)
     assert_planned(stock, model, padded(device, 2), max_new_tokens=3, **options)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_a_wrappers_calls_do_not_count_as_changes(family, device):
+    """Qwen keeps each prompt's shift of the positions in an attribute."""
+    stock = tiny_wrapper(family).to(device)
+    xpu_ops.patch(model := copy.deepcopy(stock))
+    options = {"max_new_tokens": 3, "suppress_tokens": [127], "eos_token_id": None}
+    image, text = with_an_image(family, device), {"input_ids": tokens(1, 5, device)}
+    assert_planned(stock, model, image, **options, **as_option("criterion", lambda: None))
+    with mock.patch.object(engine, "trace", side_effect=AssertionError):
+        for inputs in text, image, image:
+            assert_planned(stock, model, inputs, **options)
+
+
+@each_model
+def test_the_largest_batch_and_the_same_plan_again(name, device):
+    models = shared_twins(name, device)
+    assert_planned(*models, padded(device, MAX_TOKENS), max_new_tokens=3)
+    with mock.patch.object(engine, "trace", side_effect=AssertionError):
+        assert_planned(*models, padded(device, MAX_TOKENS), max_new_tokens=3, do_sample=True)
