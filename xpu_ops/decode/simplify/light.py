@@ -2,7 +2,7 @@
 
 from ...ops.glu import ACTIVATIONS
 from ...ops.matmul import FusedNorm
-from ..graph import Angles, Concat, Gate, Node, Normalize, RopeTables, Rotate, Scale, View, changed
+from ..graph import Angles, Concat, Gate, Map, Node, Normalize, RopeTables, Rotate, Scale, View, changed
 from .matching import (
     Facts,
     averaged,
@@ -16,8 +16,20 @@ from .matching import (
 )
 
 
+<<<<<<< HEAD
 def _scale(node: Node, facts: Facts) -> Node | None:
     is_rounded = any(operands(user, "floor", "trunc") for user in facts.users[node])  # 41 * (1 / 41) is less than 1
+=======
+def _repeated(node: Node, facts: Facts) -> Node | None:
+    """A norm may take the mean off twice: for the variance, and for its result."""
+    if pair := operands(node, "sub"):
+        first = facts.maps.setdefault(("sub", node.dtype, *pair), node)
+        return None if first is node else first
+    return None
+
+
+def _scale(node: Node, _: Facts) -> Node | None:
+>>>>>>> me
     match with_number(node, "mul"), operands(node, "div"), operands(node, "tanh"):
         case (x, factor), _, _:
             return Scale(node.width, node.dtype, x, factor)
@@ -99,6 +111,16 @@ def _rotation(node: Node, _: Facts) -> Node | None:
     return None
 
 
+def _scaled_rotation(node: Node, _: Facts) -> Node | None:
+    """A factor for the whole token may come first, so that attention still does the rotation."""
+    for rotated, factor in either_way(node, "mul"):
+        if (rotation := whole(rotated, Rotate)) and for_each_row(factor, node.width):
+            shape = rotation.x.shape
+            spread = factor._replace(shape=shape, strides=(0,) * len(shape))
+            return changed(rotation, x=View.of(Map(node.width, node.dtype, "mul", (rotation.x, spread)), shape))
+    return None
+
+
 def _swaps_halves(joined: Concat | None, x: View) -> bool:
     if not joined or len(joined.parts) != 2 or joined.axis != len(x.shape) - 1 or x.shape[-1] % 2:
         return False
@@ -110,4 +132,4 @@ def _swaps_halves(joined: Concat | None, x: View) -> bool:
     return negated.x.is_same(second) and joined.parts[1].is_same(first)
 
 
-RULES = (_scale, _merged_scales, _rms_norm, _centered, _gain, _bias, _gate, _rotation)
+RULES = (_repeated, _scale, _merged_scales, _rms_norm, _centered, _gain, _bias, _gate, _rotation, _scaled_rotation)
