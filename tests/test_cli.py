@@ -13,6 +13,7 @@ from tests.decode.models import is_plannable
 from tests.support import ROOT
 from xpu_ops import cli
 from xpu_ops.hf.decoding import trial
+from xpu_ops.ops.matmul import Epilogue
 from xpu_ops.runtime import devices, recording
 from xpu_ops.tools.bench import decode as bench_decode
 from xpu_ops.tools.bench import llamas, timer
@@ -67,8 +68,9 @@ def test_check_notices_a_plan_that_is_a_little_off(device, monkeypatch):
     record = recording.record
 
     def scaling(entry, *arguments, **where):
-        if entry == "matmul" and arguments[-1]:
-            arguments = (*arguments[:-1], arguments[-1]._replace(scale=arguments[-1].scale * 1.02))
+        if entry == "matmul":
+            epilogue = arguments[-1] or Epilogue()
+            arguments = (*arguments[:-1], epilogue._replace(scale=epilogue.scale * 1.02))
         record(entry, *arguments, **where)
 
     monkeypatch.setattr(recording, "record", scaling)

@@ -16,10 +16,6 @@ from .matching import (
 )
 
 
-<<<<<<< HEAD
-def _scale(node: Node, facts: Facts) -> Node | None:
-    is_rounded = any(operands(user, "floor", "trunc") for user in facts.users[node])  # 41 * (1 / 41) is less than 1
-=======
 def _repeated(node: Node, facts: Facts) -> Node | None:
     """A norm may take the mean off twice: for the variance, and for its result."""
     if pair := operands(node, "sub"):
@@ -28,8 +24,8 @@ def _repeated(node: Node, facts: Facts) -> Node | None:
     return None
 
 
-def _scale(node: Node, _: Facts) -> Node | None:
->>>>>>> me
+def _scale(node: Node, facts: Facts) -> Node | None:
+    is_rounded = any(operands(user, "floor", "trunc") for user in facts.users[node])  # 41 * (1 / 41) is less than 1
     match with_number(node, "mul"), operands(node, "div"), operands(node, "tanh"):
         case (x, factor), _, _:
             return Scale(node.width, node.dtype, x, factor)
