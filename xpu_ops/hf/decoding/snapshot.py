@@ -59,7 +59,7 @@ class Snapshot:
 
     def _read(self, kept: "_Kept") -> tuple[list[Any], list[Any]]:
         tensors = _tensors_in(kept.tensor_tables)
-        others = kept.other_tables + [vars(module()) for module in self._entangled]
+        others = kept.other_tables + [_lasting(vars(module())) for module in self._entangled]
         state: list[Any] = [
             [type(module()) for module in self._everyone],
             list(map(len, others)),
@@ -123,7 +123,11 @@ def _is_detached(module: nn.Module) -> bool:
     """Whether its attributes, apart from torch's own tables, lead to no module and no tensor."""
     state = vars(module)
     own = [state[name] for name in state.keys() - _TORCH_ATTRIBUTES - {"config"}]
-    return all(isinstance(x, (type, torch.dtype)) for x in _objects_in(own))
+    return seams.SHIFT_OF_CALL not in state and all(isinstance(x, (type, torch.dtype)) for x in _objects_in(own))
+
+
+def _lasting(attributes: dict[str, Any]) -> dict[str, Any]:
+    return attributes | {seams.SHIFT_OF_CALL: None} if seams.SHIFT_OF_CALL in attributes else attributes
 
 
 def _objects_in(value: Any) -> Iterable[Any]:
