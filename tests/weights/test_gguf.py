@@ -202,7 +202,8 @@ UP = b"blk.1.ffn_up.weight"  # followed by its rank, two sizes, its type and its
     [
         (lambda x: x[:-40], r"output\.weight: .* is truncated"),
         (lambda x: x[:500], "the header runs past its end"),
-        (lambda x: b"", "no GGUF file"),
+        (lambda x: b"", "it is empty"),
+        (lambda x: b"PK" + x[2:], "no GGUF file"),
         (lambda x: overwritten(x, b"GGUF", 0, "I", 1), "got version 1"),
         (lambda x: overwritten(x, b"GGUF", 4, "Q", 2**60), "at most 65536 tensors"),
         (lambda x: overwritten(x, b"ggml.tokens", 8, "Q", 2**40), "items in tokenizer.ggml.tokens"),
