@@ -124,12 +124,8 @@ def sample():
 
 def everything(device):
     rope(), rms_norm(), glu(), tvd(), dequantize(), matmuls(), attention(), rowwise(), row_program(), sample()
-    (
-        recurrent_steps(),
-        kernels_calls.everything(device),
-        recurrent_calls.everything(CPU),
-        weights_calls.everything(device),
-    )
+    recurrent_steps(), recurrent_calls.everything(CPU)
+    kernels_calls.everything(device), weights_calls.everything(device)
     embedding((*FLOATS, torch.float64) if device.has_fp64 else FLOATS)
     device.is_gpu = False  # a GPU seldom or never takes these ops' narrow kernels, but they are shipped
     try:

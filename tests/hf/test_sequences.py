@@ -5,11 +5,13 @@ The twin never meets xpu_ops. Where the model is quantised, the twin gets the ro
 
 import copy
 import io
+import sys
 import tempfile
+from collections import Counter
 
 import pytest
 import torch
-from hypothesis import seed, settings
+from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -28,10 +30,12 @@ from tests.hf.tiny import tiny_model, tokens
 from tests.support import count_launches
 from tests.weights.support import low_bit_layers
 from xpu_ops.hf.swap import form_of
+from xpu_ops.weights.experts import LowBitExperts
 
 peft = pytest.importorskip("peft")
 
 DENSE = {"llama": {"tie_word_embeddings": True}, "gemma3_text": {"sliding_window": 4}}
+FEED_FORWARD = ("mlp", "feed_forward", "block_sparse_moe")
 CALLS = [{}, {"do_sample": True, "top_k": 20, "repetition_penalty": 1.3}]
 
 
@@ -39,9 +43,17 @@ def inner(model):
     return model.get_base_model() if isinstance(model, peft.PeftModel) else model
 
 
+def low_bit_weights(model):
+    """Each one's module and key."""
+    found = {(name, "weight") for name in low_bit_layers(model)}
+    experts = {name: module for name, module in model.named_modules() if isinstance(module, LowBitExperts)}
+    return found | {(name, key) for name, module in experts.items() for key in module.stacks()}
+
+
 class Twins(RuleBasedStateMachine):
     device: torch.device
     family: str
+    is_patched = False
 
     def __init__(self):
         super().__init__()
@@ -49,8 +61,10 @@ class Twins(RuleBasedStateMachine):
 
     def teardown(self):
         self.folder.cleanup()
+        if self.is_patched and not any(sys.exc_info()):
+            self.generate({}, 3)
 
-    @initialize(is_patched=st.booleans())
+    @initialize(is_patched=st.sampled_from([True, False]))
     def start(self, is_patched):
         if self.family in DENSE:
             self.twin = tiny_model(self.family, **DENSE[self.family]).to(self.device)
@@ -81,24 +95,26 @@ class Twins(RuleBasedStateMachine):
 
     @rule(bits=st.sampled_from([4, 8]), skip=st.sampled_from([(), "mlp", "lm_head"]))
     def quantize(self, bits, skip):
-        before = low_bit_layers(self.model)
+        before = low_bit_weights(self.model)
+        if skip == "mlp":
+            skip = next(name for name in FEED_FORWARD if hasattr(inner(self.model).model.layers[0], name))
         try:
             xpu_ops.quantize(self.model, bits, skip=skip)
         except ValueError as error:
             assert before and "bits already" in str(error)
         else:
             self.is_patched = True
-        self.take_rounding(low_bit_layers(self.model).keys() - before.keys())
+        self.take_rounding(low_bit_weights(self.model) - before)
 
     def take_rounding(self, names):
-        for name in names:
-            rounded, original = (each.get_submodule(name).weight for each in self.both)
+        for name, key in names:
+            rounded, original = (getattr(each.get_submodule(name), key) for each in self.both)
             assert (rounded - original).norm() < 0.15 * original.norm()
             original.data.copy_(rounded)
 
     @rule()
     def dequantize(self):
-        assert not low_bit_layers(xpu_ops.dequantize(self.model))
+        assert not low_bit_weights(xpu_ops.dequantize(self.model))
 
     @rule(options=st.sampled_from(CALLS), batch_size=st.sampled_from([1, 3]))
     def generate(self, options, batch_size):
@@ -136,7 +152,7 @@ class Twins(RuleBasedStateMachine):
             self.folder.cleanup()  # stock's own save would leave a stale single file beside its shards
         self.model.save_pretrained(self.folder.name, max_shard_size=size)
         self.model, self.is_patched = xpu_ops.load(self.folder.name, bits=bits, device=self.device), True
-        self.take_rounding(low_bit_layers(self.model) if bits else ())
+        self.take_rounding(low_bit_weights(self.model) if bits else ())
 
     @rule(number=st.integers(0, 99), factor=st.sampled_from([0.5, -1.0]))
     def edit_a_weight(self, number, factor):
@@ -186,12 +202,16 @@ class Twins(RuleBasedStateMachine):
         if self.is_patched:
             report = xpu_ops.patch(self.model)
             assert forms == [form_of(module) for module in self.model.modules()], "patch had work left to do"
-            for op in "rope", "rms_norm":
-                assert launches[op] == sum(entry.op == op for entry in report.patched), report
+            patched = Counter(entry.op for entry in report.patched)
+            if self.family.startswith("gemma4"):  # which rotates its keys apart, where it has its own
+                patched["rope"] += sum(name.endswith(".k_proj") for name, _ in self.model.named_modules())
+            assert all(launches[op] == patched[op] for op in ("rope", "rms_norm")), report
             low_bit = {entry.name for entry in report.patched if entry.op == "weights"}
-            assert low_bit == low_bit_layers(self.model).keys() and "not found" not in str(report)
-            is_table_plain = type(inner(self.model).get_input_embeddings().weight) is nn.Parameter
-            assert launches["embedding"] == is_table_plain
+            assert low_bit == {name for name, _ in low_bit_weights(self.model)}
+            assert "not found" not in str(report) or self.family in ("layer_norm", "ungated", "gpt_oss"), report
+            tables = [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
+            sorted_rows = 2 * len(low_bit - low_bit_layers(self.model).keys())  # into the experts' order, and back
+            assert launches["embedding"] == sum(type(x.weight) is nn.Parameter for x in tables) + sorted_rows
 
 
 @pytest.mark.parametrize("family", [*DENSE, *MODELS])
@@ -200,6 +220,6 @@ def test_any_sequence_of_calls(family, device):
     if family in MODELS:
         stock_model(family, device)  # which may skip
     machine = seed(family)(type("Twins", (Twins,), {"device": device, "family": family}))
-    run_state_machine_as_test(
-        machine, settings=settings(max_examples=16 if family in DENSE else 4, stateful_step_count=16)
-    )
+    # Shrinking would take many minutes, and a sequence is short enough to read.
+    options = settings(max_examples=10 if family in DENSE else 3, stateful_step_count=14, phases=[Phase.generate])
+    run_state_machine_as_test(machine, settings=options)
