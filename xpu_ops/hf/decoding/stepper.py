@@ -14,7 +14,7 @@ from .session import Session
 from .text import Text
 
 # What a step's inputs may hold beside those that the plan reads: each has no bearing on one new token's logits.
-_HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "return_dict", "tokenizer"}
+_HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "return_dict", "tokenizer", "image_sizes"}
 _MODALITIES = "mm_token_type_ids"  # 0 for text, as each new token is
 
 
