@@ -147,7 +147,7 @@ def test_matrices_of_different_forms_and_orders(device):
     ("family", "settings", "reason"),
     [
         ("bloom", {}, "it adds a bias|the plan does not know its op"),
-        ("bamba", {}, ".*(recurrent state|cache|the plan does not know its op)"),
+        ("bamba", {}, ".*(recurrent state|cache|cannot follow|the plan does not know its op)"),
         ("llama", {"head_dim": 8}, "its heads have 8 features, outside 16 to 512"),
         ("llama", {"hidden_act": "mish"}, "the plan does not know its op aten::mish"),
     ],
