@@ -107,7 +107,7 @@ template <class T, int Width, int Heads> struct Tile {
       replace_scores([&](float score, int32_t) { return soft_capped<Width>(score * scale, shape.cap); });
       scale = 1;
     }
-    const float earlier = group.lane == 0 ? shared.peaks[head] : kLowest;
+    const float earlier = shared.peaks[head];
     const auto higher = [](float a, float b) { return b > a ? b : a; };
     float peak[1] = {higher(kLowest, earlier)}, total[1] = {};
     replace_scores([&](float score, int32_t key) {
@@ -122,6 +122,7 @@ template <class T, int Width, int Heads> struct Tile {
       return weight;
     });
     group.reduce(total, group.lanes);
+    sycl::group_barrier(group.item.get_sub_group());  // every lane has read the earlier peak
     if (group.lane != 0) return;
     const float fade = exp_of_nonpositive<T, Width>(earlier - peak[0]);
     shared.peaks[head] = peak[0], shared.fades[head] = fade;
