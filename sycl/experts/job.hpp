@@ -62,14 +62,16 @@ template <class T, int Width> struct Job {
     });
   }
 
-  // `number` counts the slots that the work-group sums, here and below.
+  // `number` counts the slots that the work-group sums.
   Slot slot(int32_t number) const {
     const bool is_shared = first_slot + number == layout.chosen;
     const int32_t at = token * layout.chosen + first_slot + number - is_shared;
     const int32_t index = layout.first_group ? routed : operands.indices[at];
-    float factor = layout.is_down ? operands.weights[at] : 1.0f, shared_factor = 1;
-    if (operands.shared_gate)
-      shared_factor = logistic<T, Width>(operands.shared_gate[token * layout.shared_gate_step], 1).value;
+    const float factor = layout.is_down ? operands.weights[at] : 1.0f;
+    // With no branch, so that the loads of weights need not wait for it.
+    const T* const gate = operands.shared_gate ? operands.shared_gate + token * layout.shared_gate_step : operands.x;
+    const float logit = *gate, small = exp_of_nonpositive<T, Width>(-sycl::fabs(logit));
+    const float shared_factor = operands.shared_gate ? quotient(logit < 0 ? small : 1, 1 + small) : 1;
     const bool is_valid = uint32_t(index) < uint32_t(layout.experts);
     return {is_valid ? index : 0,
             is_shared  ? shared_factor
@@ -114,12 +116,16 @@ template <class T, int Width> struct Job {
   // Each sub-group leaves its products, and then its sum of squares of x, in this many floats.
   int32_t sums_step() const { return 2 * shape.half_rows + kQuad; }
 
+  // Here and below, `number` counts the work-group's outputs.
+  T residual(int32_t number) const {
+    const int32_t output = std::min(first_output + number, layout.outputs - 1);
+    return operands.residual ? operands.residual[token * layout.residual_step + output] : T{};
+  }
+
   // `place(half, row)` is where a product is among a sub-group's sums.
-  template <class Place> void store(int32_t number, const float* sums, int32_t parts, Place place) const {
+  template <class Place> void store(int32_t number, T residual, const float* sums, int32_t parts, Place place) const {
     const int32_t output = first_output + number;
     if (output >= layout.outputs) return;
-    T residual{};
-    if (operands.residual) residual = operands.residual[token * layout.residual_step + output];
 
     // Without a gate, the two are the same.
     const bool halves[2] = {number >= shape.half_rows, shape.is_gated || number >= shape.half_rows};

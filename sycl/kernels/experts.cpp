@@ -4,7 +4,6 @@
 // A shared expert is one more j. A work-group takes some rows of one expert on the way up, and the same rows of all the
 // token's experts on the way down. With a router, each work-group of `up` ranks the logits as far as its own j, so the
 // choice costs no launch, and one more work-group for each token writes it down.
-
 #include "../experts/mappings.hpp"
 #include "../experts/routing.hpp"
 #include "../matmul/weights.hpp"
@@ -77,12 +76,15 @@ template <class T, class Form, class Width> struct Experts {
       barrier(item);
       if constexpr (kWidth > 1) job.routed = memory.routed;
     }
+    const int32_t lane = item.get_local_id(1);
+    const T early = job.residual(lane);  // its load hides behind the weights'
     Mapping::sum_up(item, part, job, memory.shared);
     barrier(item);
     const auto place = [&](bool half, int32_t row) { return Mapping::place(job, half, row); };
 #pragma nounroll
-    for (int32_t number = item.get_local_id(1); number < Share<T>::count(shape); number += item.get_local_range(1))
-      job.store(number, memory.shared.sums[0], kWidth > 1 ? part.in_team : 1, place);
+    for (int32_t number = lane; number < Share<T>::count(shape); number += item.get_local_range(1))
+      job.store(number, number == lane ? early : job.residual(number), memory.shared.sums[0],
+                kWidth > 1 ? part.in_team : 1, place);
   }
 };
 
@@ -129,20 +131,27 @@ struct Call {
   Layout layout;
 };
 
-// As many lanes as take the pieces in the fewest trips. Then the more rows a work-item takes, the less its holding of x
-// counts, so they are as few as let the device run all the work-groups at once.
+uint32_t largest_group(const Device& device) {
+  return std::min({kMaxGroup, device.max_group, matmul::kMaxParts * device.sub_group});
+}
+
+// The lanes take the pieces in one trip if they can, and otherwise in even trips of at most 256. A work-item then takes
+// as few rows as let the device run all the work-groups at once: on an H100 a second wave costs a third more time, even
+// if it is nearly empty. For four models' shapes in 4 bits, a search there found nothing faster.
 uint32_t held_lanes(const Device& device, int64_t y_rows, const Layout& layout, Shape& shape) {
-  const int32_t most = std::min({256u, device.max_group, matmul::kMaxParts * device.sub_group}) / device.sub_group;
   const int32_t needed = ceil_div(layout.busy_lanes, device.sub_group);
-  int32_t parts = ceil_div(needed, ceil_div(needed, most));
-  const auto items = [&] {
-    return y_rows * ceil_div(layout.outputs, Share<float>::count(shape)) * parts * device.sub_group;
-  };
+  const int32_t most = largest_group(device) / device.sub_group,
+                usual = std::min<int32_t>(most, 256 / device.sub_group);
+  const int32_t parts = needed <= most ? needed : ceil_div(needed, ceil_div(needed, usual));
+  const uint32_t lanes = parts * device.sub_group;
+  // A work-group lies within one core, and a core runs some multiple of kMaxGroup work-items.
+  const int64_t resident_groups = device.resident_items / kMaxGroup * (kMaxGroup / lanes);
+  const auto groups = [&] { return y_rows * ceil_div(layout.outputs, Share<float>::count(shape)); };
   const auto fits = [&](int32_t half_rows) {
     return half_rows <= std::min(32, layout.outputs) && parts * (2 * half_rows + kQuad) <= kMaxSums;
   };
-  for (shape.half_rows = 4; items() > device.resident_items && fits(shape.half_rows + 4);) shape.half_rows += 4;
-  return parts * device.sub_group;
+  for (shape.half_rows = 4; groups() > resident_groups && fits(shape.half_rows + 4);) shape.half_rows += 4;
+  return lanes;
 }
 
 template <class T, class Form, class Width> void start(Queue& queue, const Call& call) {
@@ -157,9 +166,8 @@ template <class T, class Form, class Width> void start(Queue& queue, const Call&
     shape.half_rows = lanes;
   } else if constexpr (std::is_same_v<Form, Transposed>) {
     shape.half_rows = TransposedExperts<T, Width::value>::kHalfRows;
-    const uint32_t most = std::min({kMaxGroup, device.max_group, matmul::kMaxParts * device.sub_group});
     const int64_t groups = y_rows * ceil_div(layout.outputs, Share<T>::count(shape));
-    while (lanes * 2 <= most && lanes / kQuad * Width::value < uint32_t(shape.length) &&
+    while (lanes * 2 <= largest_group(device) && lanes / kQuad * Width::value < uint32_t(shape.length) &&
            groups * lanes < 2 * device.resident_items)
       lanes *= 2;
   } else {

@@ -25,9 +25,11 @@ template <class T, class W, class Width> struct ThinMatmul {
   static constexpr int kWidth = Width::value;
 
   // The work-item's part of the product, and of x's sum of squares.
+  template <bool IsNormed>
   static void sum_up(Item item, const T* x, const T* gain, const W* row, const Shape& shape, float (&sums)[2]) {
     const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1), packs = uint32_t(shape.length) / kWidth;
     const T* const gains = gain ? gain : x;
+    const float of_gain = gain ? 1 : 0;
     struct Loaded {
       Pack<W, kWidth> weights;
       Pack<T, kWidth> inputs, gains;
@@ -40,9 +42,10 @@ template <class T, class W, class Width> struct ThinMatmul {
     const auto add = [&](const Loaded& loaded, bool exists) {
       float product = 0, squares = 0;
       unrolled<kWidth>([&](int i) {
-        const float input = loaded.inputs[i], factor = gain ? loaded.gains[i] + shape.gain_shift : 1.0f;
+        const float input = loaded.inputs[i];
+        const float factor = IsNormed ? sycl::fma(loaded.gains[i], of_gain, shape.gain_shift) : 1.0f;
         product = sycl::fma(input * factor, loaded.weights[i], product);
-        squares = sycl::fma(input, input, squares);
+        if (IsNormed) squares = sycl::fma(input, input, squares);
       });
       sums[0] += exists ? product : 0, sums[1] += exists ? squares : 0;
     };
@@ -75,7 +78,10 @@ template <class T, class W, class Width> struct ThinMatmul {
     const W bias = *(biases ? biases + row : weights);  // with no branch, so that nothing waits for it yet
 
     float sums[2] = {};
-    sum_up(item, x + token * shape.x_step, gain, weights, shape, sums);
+    const T* const inputs = x + token * shape.x_step;
+    // A long row keeps its one core busy, and the norm triples the instructions.
+    shape.is_normed ? sum_up<true>(item, inputs, gain, weights, shape, sums)
+                    : sum_up<false>(item, inputs, gain, weights, shape, sums);
     sum_team(item, sums);
     if (item.get_local_id(1) != 0) return;
     const float factor = shape.is_normed ? sycl::rsqrt(sums[1] * shape.inverse_length + shape.eps) : 1.0f;
@@ -129,7 +135,7 @@ void thin_matmul(Queue& queue, const Tensor& x, const Output& y, const std::arra
   shape.y_step = y.stride(-2);
   shape.inverse_length = 1.0 / length;
   shape.eps = norm.eps;
-  shape.gain_shift = norm.shift;
+  shape.gain_shift = norm.gain ? norm.shift : 1;
   shape.is_normed = norm.eps >= 0;
   shape.y_dtype = y.dtype;
 
