@@ -14,7 +14,9 @@ from .session import Session
 from .text import Text
 
 # What a step's inputs may hold beside those that the plan reads: each has no bearing on one new token's logits.
-_HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "return_dict", "tokenizer", "image_sizes"}
+_HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "return_dict", "tokenizer"}
+# Older releases keep passing the shapes of the prompt's images, without their pixels.
+_HARMLESS |= {"image_sizes", "image_grid_thw", "video_grid_thw", "image_position_ids", "video_position_ids"}
 _MODALITIES = "mm_token_type_ids"  # 0 for text, as each new token is
 
 
@@ -132,7 +134,7 @@ class Stepper:
 
     def _text_positions(self, positions: Tensor, modalities: Tensor | None) -> Tensor:
         """M-RoPE's last three axes are time, height and width. For text they are equal, and an image shifts them."""
-        if modalities is not None and bool(modalities.any()):
+        if modalities is not None and bool(modalities[:, -1].any()):
             raise Unplannable("its next token is no text")
         if positions.dim() == 2:
             return positions
