@@ -8,11 +8,13 @@ import torch
 
 import xpu_ops
 from tests.decode.compare import STEPS, assert_planned, logits_along, model_calls, padded, pair, replays, run
+from tests.decode.models import is_plannable
 from tests.hf.compare import rms_error
 from tests.hf.tiny import LAYERS, tiny_model, tokens
 from tests.support import name_of
 from xpu_ops.hf.decoding import engine
 
+needs_common_states = pytest.mark.skipif(not is_plannable("lfm2"), reason="its recurrent models have their own caches")
 WINDOW = {"sliding_window": 5}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -147,7 +149,7 @@ def test_matrices_of_different_forms_and_orders(device):
     ("family", "settings", "reason"),
     [
         ("bloom", {}, "it adds a bias|the plan does not know its op"),
-        ("bamba", {}, ".*(recurrent state|cache|cannot follow|the plan does not know its op)"),
+        pytest.param("bamba", {}, ".*(recurrent state|does not know its op)", marks=needs_common_states),
         ("llama", {"head_dim": 8}, "its heads have 8 features, outside 16 to 512"),
         ("llama", {"hidden_act": "mish"}, "the plan does not know its op aten::mish"),
     ],

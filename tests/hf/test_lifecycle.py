@@ -130,14 +130,14 @@ def test_an_interruption_leaves_the_model_as_it_was(llama, monkeypatch):
 
 
 def test_the_report_groups_modules():
-    report = xpu_ops.patch(tiny_model("gpt_neox"))
+    report = xpu_ops.patch(tiny_model("gpt_neox", hidden_act="mish"))
     assert str(report).splitlines() == [
         "xpu_ops: 3 patched, 7 skipped",
         "  rope       patched 2 x GPTNeoXAttention: half",
         "  rms_norm   skipped 5 x LayerNorm: not an RMS norm with one vector of weights",
         "  glu        skipped 2 x GPTNeoXMLP: it has no gate",
         "  embedding  patched 1 x Embedding: table lookup",
-        "  decode     not on the plan: the plan does not know its op aten::layer_norm",
+        "  decode     not on the plan: the plan does not know its op aten::mish",
     ]
     assert [entry.name for entry in report.skipped if entry.op == "glu"] == [
         f"gpt_neox.layers.{i}.mlp" for i in range(LAYERS)
