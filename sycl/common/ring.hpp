@@ -1,31 +1,9 @@
 // Recurrent state that can be taken back. `states` is contiguous [slots, copies, ...], and the state of slot s after p
 // tokens is states[s, p % copies]. After no token it is zeros, whatever that memory holds.
 #pragma once
-#include <algorithm>
-#include <initializer_list>
-
+#include "checks.hpp"
 #include "rows.hpp"
 #include "tokens.hpp"
-
-inline void require(bool holds, const char* expected) {
-  if (!holds) throw std::invalid_argument(std::string("expected ") + expected);
-}
-
-inline bool has_shape(const Tensor& tensor, std::initializer_list<int64_t> sizes) {
-  return tensor.rank == int(sizes.size()) && std::equal(sizes.begin(), sizes.end(), tensor.sizes);
-}
-
-inline bool has_shape(const Tensor& tensor, const Tensor& like) {
-  return tensor.rank == like.rank && std::equal(like.sizes, like.sizes + like.rank, tensor.sizes);
-}
-
-inline bool is_contiguous(const Tensor& tensor) {
-  int64_t inner = 1;
-  for (int axis = -1; axis >= -tensor.rank; inner *= tensor.size(axis--)) {
-    if (tensor.size(axis) > 1 && tensor.stride(axis) != inner) return tensor.elements() == 0;
-  }
-  return true;
-}
 
 struct Ring {
   int32_t tokens, slots, has_runs;
@@ -33,7 +11,7 @@ struct Ring {
 
   static Ring of(const Tokens& tokens, int64_t count, const Tensor& states) {
     tokens.check(count);
-    require(is_contiguous(states) && states.sizes[1] > 0, "contiguous states, with at least one copy for each slot");
+    expect(is_contiguous(states) && states.sizes[1] > 0, "contiguous states, with at least one copy for each slot");
     checked_count(states.sizes[0] * states.sizes[1], "states");
     return {checked_count(count, "tokens"), int32_t(states.sizes[0]), tokens.has_runs, Divisor::of(states.sizes[1])};
   }

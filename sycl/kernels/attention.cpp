@@ -6,6 +6,7 @@
 // number of splits, which grow with the length; those past its end do nothing.
 #include "../attention/attend.hpp"
 #include "../attention/merge.hpp"
+#include "../common/checks.hpp"
 #include "../common/fused_norm.hpp"
 #include "../common/tokens.hpp"
 
@@ -41,21 +42,8 @@ struct Scoring {
   XPU_OPS_FIELDS(scale, window, cap, sinks);
 };
 
-static void expect(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(std::string("expected ") + what);
-}
-
 static bool is(const Tensor& tensor, DType dtype, std::initializer_list<int64_t> sizes) {
-  return tensor.dtype == dtype && tensor.rank == int(sizes.size()) &&
-         std::equal(sizes.begin(), sizes.end(), tensor.sizes);
-}
-
-static bool is_contiguous(const Tensor& tensor) {
-  int64_t stride = 1;
-  for (int axis = -1; axis >= -tensor.rank; stride *= tensor.size(axis--)) {
-    if (tensor.size(axis) > 1 && tensor.stride(axis) != stride) return false;
-  }
-  return true;
+  return tensor.dtype == dtype && has_shape(tensor, sizes);
 }
 
 static void check(const Tensor& q, const Tensor& y, const Projections& projections, const KvCache& kv,

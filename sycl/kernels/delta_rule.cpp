@@ -334,26 +334,26 @@ void start(Queue& queue, const Tensor& q, const Tensor& y, const DeltaInputs& in
            const Tensor& before, const Tensor& after, int64_t jobs, DeltaShape shape) {
   const Tensor &k = inputs.k, &v = inputs.v, &decay = inputs.decay, &beta = inputs.beta;
   const int64_t k_heads = q.size(-2), v_heads = v.size(-2), k_dim = q.size(-1), v_dim = v.size(-1);
-  require(k.dtype == q.dtype && has_shape(k, q), "k of q's shape and dtype");
-  require(v.dtype == q.dtype && v.rank == q.rank && v.size(-3) == q.size(-3) && v.size(-4) == q.size(-4),
-          "v with q's tokens and dtype");
-  require(y.dtype == q.dtype && has_shape(y, v), "y with v's tokens, features and dtype");
-  require(k_heads > 0 && v_heads > 0 && v_heads % k_heads == 0, "value heads that are a multiple of the key heads");
-  require(std::min(k_dim, v_dim) >= kMinDim && std::max(k_dim, v_dim) <= kMaxDim, "heads of 16 to 256 features");
-  require(after.dtype == DType::Float32 && after.size(-3) == v_heads && after.size(-2) == k_dim &&
-              after.size(-1) == v_dim && is_contiguous(after),
-          "contiguous fp32 states that end in [v_heads, k_dim, v_dim]");
+  expect(k.dtype == q.dtype && has_shape(k, q), "k of q's shape and dtype");
+  expect(v.dtype == q.dtype && v.rank == q.rank && v.size(-3) == q.size(-3) && v.size(-4) == q.size(-4),
+         "v with q's tokens and dtype");
+  expect(y.dtype == q.dtype && has_shape(y, v), "y with v's tokens, features and dtype");
+  expect(k_heads > 0 && v_heads > 0 && v_heads % k_heads == 0, "value heads that are a multiple of the key heads");
+  expect(std::min(k_dim, v_dim) >= kMinDim && std::max(k_dim, v_dim) <= kMaxDim, "heads of 16 to 256 features");
+  expect(after.dtype == DType::Float32 && after.size(-3) == v_heads && after.size(-2) == k_dim &&
+             after.size(-1) == v_dim && is_contiguous(after),
+         "contiguous fp32 states that end in [v_heads, k_dim, v_dim]");
   for (const Tensor* gate : {&decay, &beta}) {
-    require(gate->rank == v.rank - 1 && std::equal(v.sizes, v.sizes + gate->rank, gate->sizes),
-            "a decay and a beta for each token and value head");
+    expect(gate->rank == v.rank - 1 && std::equal(v.sizes, v.sizes + gate->rank, gate->sizes),
+           "a decay and a beta for each token and value head");
   }
   shape.computes_gates = inputs.rate || inputs.bias;
-  require(!shape.computes_gates || (has_shape(inputs.rate, {v_heads}) && has_shape(inputs.bias, {v_heads})),
-          "a rate and a bias of shape [v_heads], or neither");
+  expect(!shape.computes_gates || (has_shape(inputs.rate, {v_heads}) && has_shape(inputs.bias, {v_heads})),
+         "a rate and a bias of shape [v_heads], or neither");
   const Tensor* const gates[] = {&decay, &beta, &inputs.rate, &inputs.bias};
   for (int i = 0; i < 4; ++i) {
     shape.is_fp32[i] = gates[i]->dtype == DType::Float32;
-    require(shape.is_fp32[i] || gates[i]->dtype == q.dtype, "gates in fp32 or in q's dtype");
+    expect(shape.is_fp32[i] || gates[i]->dtype == q.dtype, "gates in fp32 or in q's dtype");
   }
   shape.v_heads = Divisor::of(checked_count(v_heads, "heads"));
   shape.heads_per_key = Divisor::of(v_heads / k_heads);
@@ -396,9 +396,9 @@ void start(Queue& queue, const Tensor& q, const Tensor& y, const DeltaInputs& in
 void delta_rule_step(Queue& queue, const Tensor& q, const Output& y, const Tokens& tokens, const DeltaInputs& inputs,
                      const Output& states) {
   const int64_t count = q.size(-3), v_heads = inputs.v.size(-2), v_dim = inputs.v.size(-1);
-  require(q.rank == 3, "q of shape [tokens, k_heads, k_dim]");
-  require(has_shape(y, {count, v_heads * v_dim}), "y of shape [tokens, v_heads * v_dim]");
-  require(states.rank == 5, "states of shape [slots, copies, v_heads, k_dim, v_dim]");
+  expect(q.rank == 3, "q of shape [tokens, k_heads, k_dim]");
+  expect(has_shape(y, {count, v_heads * v_dim}), "y of shape [tokens, v_heads * v_dim]");
+  expect(states.rank == 5, "states of shape [slots, copies, v_heads, k_dim, v_dim]");
   DeltaShape shape{};
   shape.ring = Ring::of(tokens, count, states);
   const Tensor by_head{y.data, y.dtype, 3, {count, v_heads, v_dim}, {y.stride(-2), v_dim, 1}};
@@ -409,10 +409,10 @@ XPU_OPS_EXPORT(delta_rule_step);
 // q is [batch, tokens, k_heads, k_dim], and y is as v. The states are [batch, v_heads, k_dim, v_dim]; None is zeros.
 void delta_rule(Queue& queue, const Tensor& q, const Output& y, const DeltaInputs& inputs, const Tensor& before,
                 const Output& after) {
-  require(q.rank == 4, "q of shape [batch, tokens, k_heads, k_dim]");
-  require(after.rank == 4 && after.size(-4) == q.size(-4), "a state for each sequence");
-  require(!before || (before.dtype == DType::Float32 && has_shape(before, after) && is_contiguous(before)),
-          "a contiguous fp32 state of shape [batch, v_heads, k_dim, v_dim]");
+  expect(q.rank == 4, "q of shape [batch, tokens, k_heads, k_dim]");
+  expect(after.rank == 4 && after.size(-4) == q.size(-4), "a state for each sequence");
+  expect(!before || (before.dtype == DType::Float32 && has_shape(before, after) && is_contiguous(before)),
+         "a contiguous fp32 state of shape [batch, v_heads, k_dim, v_dim]");
   DeltaShape shape{};
   shape.length = checked_count(q.size(-3), "tokens");
   start(queue, q, y, inputs, Tokens{}, before, after, q.size(-4), shape);

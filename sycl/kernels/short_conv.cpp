@@ -124,12 +124,12 @@ void start(Queue& queue, const Tensor& x, const Output& y, const Filter& filter,
   shape.width = weight.size(-1);
   shape.x_step = x.stride(-2), shape.x_batch_step = x.stride(-3);
   shape.y_step = y.stride(-2), shape.y_batch_step = y.stride(-3);
-  require(y.dtype == x.dtype && has_shape(y, x), "y of x's shape and dtype");
-  require(weight.dtype == x.dtype && has_shape(weight, {shape.channels, shape.width}) && is_contiguous(weight),
-          "a contiguous weight of shape [channels, width], in x's dtype");
-  require(shape.width >= 2 && shape.width <= kMaxWidth, "a width of 2 to 8");
-  require(!bias || (bias.dtype == x.dtype && has_shape(bias, {shape.channels})),
-          "a bias of shape [channels], in x's dtype");
+  expect(y.dtype == x.dtype && has_shape(y, x), "y of x's shape and dtype");
+  expect(weight.dtype == x.dtype && has_shape(weight, {shape.channels, shape.width}) && is_contiguous(weight),
+         "a contiguous weight of shape [channels, width], in x's dtype");
+  expect(shape.width >= 2 && shape.width <= kMaxWidth, "a width of 2 to 8");
+  expect(!bias || (bias.dtype == x.dtype && has_shape(bias, {shape.channels})),
+         "a bias of shape [channels], in x's dtype");
   const uint32_t lanes = std::clamp<uint32_t>(shape.channels, 1, std::min(kGroup, queue.device.max_group));
   const int32_t across = ceil_div(shape.channels, lanes);
   shape.across = Divisor::of(across);
@@ -149,10 +149,10 @@ void start(Queue& queue, const Tensor& x, const Output& y, const Filter& filter,
 void short_conv(Queue& queue, const Tensor& x, const Output& y, const Tokens& tokens, const Filter& filter,
                 const Output& states) {
   const int64_t width = filter.weight.size(-1), kept = states.size(-1);
-  require(x.rank == 2, "x of shape [tokens, channels]");
-  require(states.dtype == x.dtype && states.rank == 4 && states.size(-2) == x.size(-1) &&
-              (kept == width || kept == width - 1),
-          "states of shape [slots, copies, channels, width or width - 1], in x's dtype");
+  expect(x.rank == 2, "x of shape [tokens, channels]");
+  expect(states.dtype == x.dtype && states.rank == 4 && states.size(-2) == x.size(-1) &&
+             (kept == width || kept == width - 1),
+         "states of shape [slots, copies, channels, width or width - 1], in x's dtype");
   ConvShape shape{};
   shape.ring = Ring::of(tokens, x.size(-2), states);
   shape.pieces = Divisor::of(1);
@@ -163,7 +163,7 @@ XPU_OPS_EXPORT(short_conv);
 
 // x and y are [batch, tokens, channels]. The inputs before the first token are zeros.
 void causal_conv(Queue& queue, const Tensor& x, const Output& y, const Filter& filter) {
-  require(x.rank == 3, "x of shape [batch, tokens, channels]");
+  expect(x.rank == 3, "x of shape [batch, tokens, channels]");
   ConvShape shape{};
   shape.length = checked_count(x.size(-2), "tokens");
   const int32_t pieces = ceil_div(shape.length, kPiece);

@@ -1,5 +1,6 @@
 // The matrices as Python gives them, for every entry point that multiplies by them.
 #pragma once
+#include "../common/checks.hpp"
 #include "../common/fused_norm.hpp"
 #include "problem.hpp"
 
@@ -24,18 +25,6 @@ struct Weights {
     return {weight.as<const uint8_t>(), scales.as<const uint16_t>(), shifts().as<const uint16_t>(), bias.as<const T>()};
   }
 };
-
-inline void expect(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(std::string("expected ") + what);
-}
-
-inline bool is_contiguous(const Tensor& tensor) {
-  int64_t step = 1;
-  for (int axis = -1; axis >= -tensor.rank; step *= tensor.size(axis--)) {
-    if (tensor.size(axis) > 1 && tensor.stride(axis) != step) return tensor.elements() == 0;
-  }
-  return true;
-}
 
 // Throws unless the tensor has this dtype and these sizes.
 inline void expect_tensor(const char* name, const Tensor& tensor, DType dtype, std::initializer_list<int64_t> sizes) {
