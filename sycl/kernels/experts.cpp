@@ -10,7 +10,7 @@
 
 namespace experts {
 
-using matmul::Codes, matmul::Dense, matmul::expect, matmul::expect_tensor, matmul::is_contiguous, matmul::Weights;
+using matmul::Codes, matmul::Dense, matmul::expect_tensor, matmul::Weights;
 
 constexpr int kMaxTokens = 128;
 // Offsets within a token's slots are 32-bit, and so are the numbers of a stack's chunks and the offsets of its scales.

@@ -85,6 +85,8 @@ template <class T, class Activation> struct ShortConv {
       weigh();
       return convolve(window, x, y, std::min(kPiece, shape.length - first), shape);
     }
+    // A run that goes round the ring overwrites the state that it began with, so a channel must have one owner.
+    if (channel < block * lanes) return;
     Ring::Run run = shape.ring.run_at(job, slots, positions);
     if (run.is_idle) *y = T{};
     if (run.is_idle || run.length == 0) return;

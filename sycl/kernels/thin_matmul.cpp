@@ -7,7 +7,7 @@
 
 namespace thin_matmul {
 
-using matmul::expect, matmul::expect_tensor, matmul::is_contiguous, matmul::Weights;
+using matmul::expect_tensor, matmul::Weights;
 
 constexpr int kMatrices = 4, kMaxTokens = 128;
 constexpr int kDepth = 4;  // packs of a row that a work-item has in flight

@@ -109,7 +109,9 @@ def test_the_callers_code_sees_the_recurrent_state_of_each_token(role, device, e
         assert_same_cache(ours, theirs)
 
 
-@pytest.mark.parametrize(("role", "is_in_place"), [("processor", True), ("criterion", True), ("streamer", False)])
+@pytest.mark.parametrize(
+    ("role", "is_in_place"), [("processor", True), ("criterion", True), ("streamer", False), ("streamer", True)]
+)
 @pytest.mark.parametrize("kind", ["conv_states", "recurrent_states"])
 def test_a_change_to_a_recurrent_state_takes_effect(kind, role, is_in_place, device, either_pace):
     def options(model):

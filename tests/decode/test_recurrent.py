@@ -86,6 +86,11 @@ def test_conv_step_of_other_filters(device, width, kept, activation):
     check_conv_step(device, RUNS, 20, torch.float32, width, kept, activation, has_bias=True, channels=37)
 
 
+@pytest.mark.parametrize("channels", [129, 300])
+def test_a_run_may_go_round_the_ring(channels, device, mapping):
+    check_conv_step(device, RUNS, 5, torch.float32, 4, 4, "silu", has_bias=True, channels=channels)
+
+
 @each_float
 @pytest.mark.parametrize(("length", "width"), [(1, 4), (2, 8), (139, 4), (65, 8)])
 def test_conv_of_a_prompt(device, mapping, dtype, length, width):

@@ -10,9 +10,11 @@ import torch
 import transformers
 
 import xpu_ops
-from tests.decode.compare import assert_planned, padded, pair, replays, run
-from tests.hf.tiny import tiny_model
+from tests.decode.compare import assert_planned, assert_same_output, padded, pair, replays, run
+from tests.hf.tiny import tiny_model, tokens
 from tests.support import count_launches, name_of, run_python
+from xpu_ops.hf.decoding import engine, seams
+from xpu_ops.hf.decoding.program import trace
 
 
 @pytest.fixture(autouse=True)
@@ -123,3 +125,20 @@ def test_a_verdict_does_not_start_the_cpu_device():
         "on the plan: at most 14 launches a token, not yet tried on its weights",
         "not on the plan: its step depends on the length of the text 0",
     ]
+
+
+def test_a_forward_that_shifts_the_positions_itself_stays_off_the_plan(device):
+    """As Qwen3-VL's does in transformers 4, whose steps get no `position_ids`."""
+    stock, model = pair("llama", device)
+    model.model.rope_deltas = None
+    next_inputs = seams.next_inputs
+    with mock.patch.object(seams, "next_inputs", lambda *given: next_inputs(*given) | {"position_ids": None}):
+        got = run(model, {"input_ids": tokens(1, 5, device)})
+    assert engine.last_call(model).detail == "its forward shifts the positions itself"
+    assert_same_output(got, run(stock, {"input_ids": tokens(1, 5, device)}))
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="the plan cannot follow its experts")
+def test_a_router_that_computes_in_fp32_keeps_its_logits_so(device):
+    steps = trace(pair("glm4_moe", device)[1].bfloat16()).fused.steps
+    assert [step.arguments[1].buffer.dtype for step in steps if step.entry == "thin_matmul"] == [torch.float32]

@@ -387,7 +387,7 @@ def needed_by(last: Node, order: Sequence[Node]) -> list[Node]:
     return [node for node in order if node in needed]
 
 
-def form_of(matrix: Weights) -> tuple[Any, ...]:
+def storage_of(matrix: Weights) -> tuple[Any, ...]:
     """Equal for matrices that are stored alike."""
     if matrix.scales is None:
         return (matrix.weight.dtype,)

@@ -42,7 +42,7 @@ class KvState:
 
     def __init__(self, heads: Heads, slots: int, window: int, dtype: torch.dtype, device: torch.device) -> None:
         self._window, self._firsts = window, [0] * slots
-        self._rows = torch.empty(2, heads.kv_heads, slots, 0, heads.head_dim, dtype=dtype, device=device)
+        self._rows = _empty((2, heads.kv_heads, slots, 0, heads.head_dim), dtype, device)
         self.starts = torch.empty(slots, dtype=torch.int32, device=device)
 
     @property
@@ -80,7 +80,7 @@ class KvState:
         return self._firsts[slot] and self._firsts[slot] + self._window - 1
 
     def _move(self, lengths: Sequence[int], capacity: int) -> None:
-        rows = self._rows.new_empty(*self._rows.shape[:3], capacity, self._rows.shape[4])
+        rows = _empty((*self._rows.shape[:3], capacity, self._rows.shape[4]), self._rows.dtype, self._rows.device)
         for slots, (length, first) in _runs(zip(lengths, self._firsts, strict=True)):
             if kept := self.kept(length):
                 rows[:, :, slots, :kept] = self._rows[:, :, slots, length - kept - first : length - first]
@@ -96,7 +96,7 @@ class RingState:
 
     def __init__(self, shape: Sequence[int], slots: int, ahead: int, dtype: torch.dtype, device: torch.device) -> None:
         """`ahead` is the most tokens of a slot that may be taken back."""
-        self.memory = torch.empty(slots, ahead + 1, *shape, dtype=dtype, device=device)
+        self.memory = _empty((slots, ahead + 1, *shape), dtype, device)
 
     def reserve(self, lengths: Sequence[int], room: int) -> bool:
         return False
@@ -162,6 +162,12 @@ class Slots:
         for key, state in self.states.items():
             state.restore(slots, self.lengths, saved(key), room)
             moved(key)
+
+
+def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """torch counts the writes to it, even in inference mode. Our kernels' do not count, so a caller's show."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _runs(values: Iterable[tuple[int, int]]) -> Iterator[tuple[slice, tuple[int, int]]]:

@@ -1,10 +1,11 @@
 """Recognising the module in which transformers 5 keeps a layer's experts, and finding its weights."""
 
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from ..ops.expert_matmul import Stack
 from ..ops.matmul import Weights
 from ..runtime.private import EXPERTS_GATE, IS_EXPERT_PARALLEL
 from ..weights.experts import LowBitExperts, bias_of, projections_of
@@ -12,14 +13,6 @@ from .fallback import is_ordinary
 
 _FLAGS = ("has_gate", "has_bias", "is_transposed")
 _DISPATCHER = "transformers.integrations.moe"  # whose `forward` stands for any that computes what the flags say
-
-
-class ExpertStack(NamedTuple):
-    """One projection of all experts. Each of the module's own tensors in `weights` has a leading axis of experts."""
-
-    weights: Weights
-    is_transposed: bool
-    """Whether they are dense weights [E, K, N], and not [E, N, K]."""
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -43,7 +36,7 @@ def stack_obstacle(experts: nn.Module) -> str | None:
     return None
 
 
-def stacks_of(module: nn.Module) -> tuple[ExpertStack, ExpertStack] | None:
+def stacks_of(module: nn.Module) -> tuple[Stack, Stack] | None:
     """The up and the down projection. None for any other module, and for experts that a kernel cannot follow."""
     if not is_experts(module) or stack_obstacle(module) or getattr(module, "has_post_expert_norm", False):
         return None
@@ -51,14 +44,14 @@ def stacks_of(module: nn.Module) -> tuple[ExpertStack, ExpertStack] | None:
     return (up, down) if up and down else None
 
 
-def _stack_of(experts: Any, key: str) -> ExpertStack | None:
+def _stack_of(experts: Any, key: str) -> Stack | None:
     bias = bias_of(experts, key)
     if bias is not None and not _is_dense(bias, 2):
         return None
     if isinstance(experts, LowBitExperts) and (stack := experts.stacks().get(key)) is not None:
-        return ExpertStack(Weights(stack.codes, stack.scales, stack.zeros, stack.offsets, bias, stack.bits), False)
+        return Stack(Weights(stack.codes, stack.scales, stack.zeros, stack.offsets, bias, stack.bits), False)
     weight = getattr(experts, key, None)
-    return ExpertStack(Weights(weight, bias=bias), experts.is_transposed) if _is_dense(weight, 3) else None
+    return Stack(Weights(weight, bias=bias), experts.is_transposed) if _is_dense(weight, 3) else None
 
 
 def _is_dense(weight: Any, rank: int) -> TypeGuard[Tensor]:

@@ -28,6 +28,10 @@ class Stack(NamedTuple):
     is_transposed: bool = False
     """Whether dense weights are stored [E, K, N]."""
 
+    @property
+    def outputs(self) -> int:
+        return self.weights.weight.shape[2 if self.is_transposed else 1]
+
 
 class Choice(NamedTuple):
     """Each token's experts, as contiguous int32 and fp32 [tokens, k]. An index out of range has the weight 0."""

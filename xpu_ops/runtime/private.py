@@ -220,6 +220,8 @@ has_global_hooks = _choose(
 is_compiled = _choose(
     "is_compiled", "_compiled_call_impl", lambda module: True, lambda module: bool(module._compiled_call_impl), _module
 )
+# How often torch has written to a tensor's memory. An inference tensor keeps no count.
+writes_to = _choose("writes_to", "Tensor._version", lambda x: 0, lambda x: 0 if x.is_inference() else x._version)
 
 
 def missing_for_plan() -> str:
@@ -232,6 +234,7 @@ def missing_for_plan() -> str:
         "has_global_hooks",
         "is_compiled",
         "schema_of",
+        "writes_to",
     )
     return ", ".join(name for name in needed if WAYS[name][0] is None)
 

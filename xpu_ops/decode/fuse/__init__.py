@@ -41,7 +41,7 @@ def fuse(nodes: Sequence[Node], logits: View, dtype: torch.dtype) -> Fused:
     if result.buffer.width != logits.size:
         result = fuser.copy(logits, dtype)
     needs = Needs(
-        {node.state: stateful.form_of(node, dtype) for node in nodes if isinstance(node, Stateful)},
+        {node.state: stateful.state_form(node, dtype) for node in nodes if isinstance(node, Stateful)},
         {(node.call, node.result) for node in nodes if isinstance(node, Angles)},
         any(isinstance(node, Position) and node.is_id for node in nodes),
         any(isinstance(node, Embed) and not isinstance(node.ids.node, Token) for node in nodes),

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...ops.expert_matmul import Choice, ExpertGate, Router, SharedExpert, Stack
+from ...ops.expert_matmul import Choice, ExpertGate, Router, SharedExpert
 from ..graph import Experts, ExpertsDown, ExpertsUp, Node, Routing, View
 from ..steps import Place
 from .fuser import Ending, Fuser
@@ -49,11 +49,7 @@ def _up(fuser: Fuser, node: Experts) -> tuple[Place, Choice]:
         router = Router._make((logits, routing.renormalizes, routing.scales))
     else:
         chosen, choice = routing[0].size, _given(fuser, *routing)
-    h = Place.new(fuser.dtype, chosen + bool(node.shared), _outputs(node.up) // (1 + node.gate.is_gated))
+    h = Place.new(fuser.dtype, chosen + bool(node.shared), node.up.outputs // (1 + node.gate.is_gated))
     x, norm = input_of(fuser, node.x, bool(node.up.weights.bits))
     fuser.add("experts_up", x, h, node.up, choice, router, node.gate, norm, node.shared[:2] if node.shared else ())
     return h, choice
-
-
-def _outputs(stack: Stack) -> int:
-    return stack.weights.weight.shape[2 if stack.is_transposed else 1]

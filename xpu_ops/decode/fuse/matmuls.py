@@ -9,7 +9,7 @@ from ...ops.glu import ACTIVATIONS
 from ...ops.matmul import MAX_THIN_MATRICES, Adapter, Epilogue, FusedNorm, Weights
 from ...runtime.library import kernels
 from .. import Unplannable
-from ..graph import Embed, Gate, Linear, Map, Node, View, form_of
+from ..graph import Embed, Gate, Linear, Map, Node, View, storage_of
 from ..steps import Place
 from .fuser import Ending, Fuser
 from .records import Afterwards, RowNorm
@@ -68,13 +68,16 @@ def _embedding(fuser: Fuser, node: Embed) -> Place:
 def _kind(linear: Any) -> Hashable:
     """Equal for layers that one launch can compute."""
     order = None if linear.order is None else linear.order.data_ptr()
-    return linear.x.node, linear.x.offset, tuple(linear.x.axes), form_of(linear.matrix), order
+    return linear.x.node, linear.x.offset, tuple(linear.x.axes), storage_of(linear.matrix), order
 
 
 def _is_mixed(fuser: Fuser, linear: Linear) -> bool:
-    """Whether its weights, or its result as an adapter's input, are fp32 in a 16-bit model."""
-    is_other = not linear.matrix.bits and linear.matrix.weight.dtype != fuser.dtype
-    return is_other or any(isinstance(user, Linear) and user.x.node is not linear for user in fuser.users[linear])
+    """Whether it has other weights than the model's, or an fp32 result that counts: an adapter's or a router's."""
+    if any(isinstance(user, Linear) and user.x.node is not linear for user in fuser.users[linear]):
+        return True
+    if linear.matrix.bits or linear.adapter:
+        return False
+    return linear.matrix.weight.dtype != fuser.dtype or fuser.stored_as(linear) != fuser.dtype
 
 
 def _with_siblings(fuser: Fuser, linear: Linear) -> Place:

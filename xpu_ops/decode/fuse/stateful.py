@@ -21,7 +21,7 @@ class StateForm(NamedTuple):
     dtype: torch.dtype
 
 
-def form_of(node: Any, dtype: torch.dtype) -> Heads | StateForm:
+def state_form(node: Any, dtype: torch.dtype) -> Heads | StateForm:
     if isinstance(node, ShortConv):
         return StateForm((node.width, node.kept), dtype)
     if isinstance(node, DeltaRule):

@@ -22,7 +22,7 @@ from ..graph import (
     TopK,
     View,
     changed,
-    form_of,
+    storage_of,
 )
 from .matching import Facts, either_way, for_each_row, has_axes, operands, own_weight, whole, with_number
 
@@ -130,4 +130,8 @@ def shared_expert(node: Node, facts: Facts) -> Node | None:
 def _is_stored_as(linear: Linear, stack: Weights, parts: int) -> bool:
     rows, columns = linear.matrix.weight.shape
     is_plain = linear.adapter is None and linear.order is None
-    return is_plain and form_of(linear.matrix) == form_of(stack) and stack.weight.shape[1:] == (parts * rows, columns)
+    return (
+        is_plain
+        and storage_of(linear.matrix) == storage_of(stack)
+        and stack.weight.shape[1:] == (parts * rows, columns)
+    )

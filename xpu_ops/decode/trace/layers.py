@@ -98,12 +98,10 @@ def experts_up(values: Values, x: Tensor, index: Tensor, stack: Stack) -> Tensor
     """For x of [tokens, features] and an index of [tokens, k]. The result is [tokens * k, outputs]."""
     if index.dim() != 2 or len(x) != BATCH_SIZE or len(index) != BATCH_SIZE:
         raise Unplannable("its experts do not take one row for each token")
-    outputs = stack.weights.weight.shape[2 if stack.is_transposed else 1]
-    node = ExpertsUp(index.shape[1] * outputs, x.dtype, values.view(x), stack, values.view(index))
-    return values.result(node, (index.numel(), outputs))
+    node = ExpertsUp(index.shape[1] * stack.outputs, x.dtype, values.view(x), stack, values.view(index))
+    return values.result(node, (index.numel(), stack.outputs))
 
 
 def experts_down(values: Values, h: Tensor, index: Tensor, weights: Tensor, stack: Stack, dtype: torch.dtype) -> Tensor:
-    outputs = stack.weights.weight.shape[2 if stack.is_transposed else 1]
-    node = ExpertsDown(outputs, dtype, values.view(h), stack, values.view(index), values.view(weights))
-    return values.result(node, (BATCH_SIZE, outputs))
+    node = ExpertsDown(stack.outputs, dtype, values.view(h), stack, values.view(index), values.view(weights))
+    return values.result(node, (BATCH_SIZE, stack.outputs))

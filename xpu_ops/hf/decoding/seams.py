@@ -27,7 +27,8 @@ _LOOP_METHODS = (
     "_has_unfinished_sequences",
     "_valid_auto_compile_criteria",
 )
-# Where M-RoPE models keep how far the last prompt's images shift its positions. A step is given its positions.
+# Where M-RoPE models keep how far the last prompt's images shift its positions. It counts only in a step without
+# `position_ids`.
 SHIFT_OF_CALL = "rope_deltas"
 _CACHE_NAMES = ("cache", "past_key_values")
 

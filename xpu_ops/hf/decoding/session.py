@@ -14,6 +14,7 @@ from ...decode.graph import Heads, StateKey
 from ...decode.plan import Plan
 from ...decode.state import KvState, RingState, Slots, State, room_after
 from ...decode.steps import Context
+from ...runtime import private
 from . import caches
 from .angles import AngleCall, remember_angles
 
@@ -111,7 +112,7 @@ class Session:
 
     def _tensors_in_cache(self) -> list[Any]:
         tensors = [x for key in self._plan.needs.states for x in caches.read(self._cache, key)]
-        return [x is None or (x.data_ptr(), x.shape) for x in tensors]
+        return [x is None or (x.data_ptr(), x.shape, private.writes_to(x)) for x in tensors]
 
     def _grow(self) -> None:
         """A layer at a time, so that one alone exists twice. The cache stays whole if memory runs out."""

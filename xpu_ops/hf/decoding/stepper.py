@@ -1,5 +1,6 @@
 """Gives the loop the logits after each token: from the plan, or from `forward` for a step that asks for more."""
 
+import functools
 import math
 from typing import Any
 
@@ -50,7 +51,7 @@ class Stepper:
 
     @property
     def is_cache_intact(self) -> bool:
-        """False once the caller's code has put other tensors into the cache, as `crop` does."""
+        """False once the caller's code has edited the cache's tensors, or put others there, as `crop` does."""
         return self._session is None or self._session.is_intact()
 
     def publish(self) -> None:
@@ -125,12 +126,18 @@ class Stepper:
         if unknown := inputs.keys() - _HARMLESS - {_MODALITIES}:
             raise Unplannable(f"its forward gets {', '.join(sorted(unknown))}")
         if positions is None:
+            if self._shifts_positions:
+                raise Unplannable("its forward shifts the positions itself")
             positions = torch.full_like(ids, self.cached)
         if positions.shape[-2:] not in ((batch_size, 1), (1, 1)) or (
             mask is not None and mask.shape != (batch_size, self.cached + 1)
         ):
             raise Unplannable("its positions or its mask are not one for each token")
         return positions, mask if self._is_padded else None
+
+    @functools.cached_property
+    def _shifts_positions(self) -> bool:
+        return any(seams.SHIFT_OF_CALL in vars(module) for module in (self._model, *self._model.children()))
 
     def _text_positions(self, positions: Tensor, modalities: Tensor | None) -> Tensor:
         """M-RoPE's last three axes are time, height and width. For text they are equal, and an image shifts them."""

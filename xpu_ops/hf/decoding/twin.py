@@ -11,7 +11,6 @@ from ...decode import Unplannable
 from ...decode.trace.layers import experts_down, experts_up
 from ...decode.trace.tracer import Tracer
 from ...decode.trace.values import address
-from ...ops.expert_matmul import Stack
 from ...runtime import private
 from ..experts import is_experts, stack_obstacle, stacks_of
 from .angles import AngleCall, watch
@@ -62,7 +61,7 @@ def _experts(
     """What each of transformers' implementations computes, around the module's own gate."""
     if not (stacks := stacks_of(real)):
         raise Unplannable(f"the plan cannot follow its experts: {stack_obstacle(real) or 'their form is unusual'}")
-    up, down = (Stack(*stack) for stack in stacks)
+    up, down = stacks
     h = experts_up(tracer.values, hidden_states, top_k_index, up)
     h = getattr(twin, private.EXPERTS_GATE)(h) if twin.has_gate else twin.act_fn(h)
     return experts_down(tracer.values, h, top_k_index, top_k_weights, down, hidden_states.dtype)
