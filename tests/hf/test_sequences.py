@@ -35,7 +35,6 @@ from xpu_ops.weights.experts import LowBitExperts
 peft = pytest.importorskip("peft")
 
 DENSE = {"llama": {"tie_word_embeddings": True}, "gemma3_text": {"sliding_window": 4}}
-WITHOUT_A_PART = ("layer_norm", "ungated", "gpt_oss")
 FEED_FORWARD = ("mlp", "feed_forward", "block_sparse_moe")
 CALLS = [{}, {"do_sample": True, "top_k": 20, "repetition_penalty": 1.3}]
 
@@ -209,7 +208,7 @@ class Twins(RuleBasedStateMachine):
             assert all(launches[op] == patched[op] for op in ("rope", "rms_norm")), report
             low_bit = {entry.name for entry in report.patched if entry.op == "weights"}
             assert low_bit == {name for name, _ in low_bit_weights(self.model)}
-            assert "not found" not in str(report) or self.family in WITHOUT_A_PART, report
+            assert "not found" not in str(report), report
             tables = [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
             sorted_rows = 2 * len(low_bit - low_bit_layers(self.model).keys())  # into the experts' order, and back
             assert launches["embedding"] == sum(type(x.weight) is nn.Parameter for x in tables) + sorted_rows
