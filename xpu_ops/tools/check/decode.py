@@ -29,7 +29,10 @@ _TOP_K = 5
 _EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "norm_topk_prob": True}
 _RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64}
 _RECURRENT |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
-_OTHER_LAYERS = {"experts": ("qwen3_moe", _EXPERTS), "recurrent layers": ("qwen3_5_text", _RECURRENT)}
+_OTHER_LAYERS: dict[str, tuple[str, Any]] = {
+    "experts": ("qwen3_moe", _EXPERTS),
+    "recurrent layers": ("qwen3_5_text", _RECURRENT),
+}
 _FP32_ERROR = 1e-4
 
 
