@@ -12,6 +12,7 @@ import transformers
 
 import xpu_ops
 from tests.commands.support import TEMPLATE, XPU_OPS, environment, save_checkpoint, stock_answer
+from tests.decode.models import stock_model
 from tests.weights.test_quantize import stock_twin
 from tests.weights.test_wrappers import tiny_wrapper
 from xpu_ops.runtime.recording import Recording
@@ -104,6 +105,12 @@ def test_a_wrapper_chats(family, command, tmp_path, device):
     status, out, _ = command("chat", tmp_path, "--bits", 8, "--max-new-tokens", 4, stdin=b"one\ntwo\n")
     twin = stock_twin(xpu_ops.load(tmp_path, bits=8, device=device))
     assert status == 0 and out.splitlines() == stock_chat(tmp_path, device, ["one", "two"], tokens=4, model=twin)
+
+
+def test_layers_that_share_a_kv_cache(command, tmp_path, device):
+    save_checkpoint(tmp_path, model=stock_model("gemma4_e4b", "cpu"))
+    status, out, _ = command("chat", tmp_path, "--max-new-tokens", 4, stdin=b"one\ntwo\n")
+    assert status == 0 and out.splitlines() == stock_chat(tmp_path, device, ["one", "two"], tokens=4)
 
 
 def test_a_full_context(command, tmp_path, device):

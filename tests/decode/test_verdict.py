@@ -142,3 +142,17 @@ def test_a_forward_that_shifts_the_positions_itself_stays_off_the_plan(device):
 def test_a_router_that_computes_in_fp32_keeps_its_logits_so(device):
     steps = trace(pair("glm4_moe", device)[1].bfloat16()).fused.steps
     assert [step.arguments[1].buffer.dtype for step in steps if step.entry == "thin_matmul"] == [torch.float32]
+
+
+def test_a_buffer_that_each_step_changes_keeps_the_model_off_the_plan(device):
+    class Fading(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.ones(()))
+
+        def forward(self, x):
+            return x * self.scale.mul_(0.99999)
+
+    model = pair("llama", device)[1]
+    model.model.norm = torch.nn.Sequential(model.model.norm, Fading().to(device))
+    assert xpu_ops.patch(model).decode.detail == "it changes a weight or a buffer in each step"

@@ -30,6 +30,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "lfm3": {"num_hidden_layers": 3, "layer_types": ["conv", "sliding_attention", "full_attention"]},
     "llama4": {"text_config": {"no_rope_layer_interval": 2}},
     "llama4_text": {"no_rope_layer_interval": 2},
+    "mimo_v2_flash": {"v_head_dim": 8},
     "qwen3_5": {"text_config": {"linear_num_value_heads": 4}},
     "qwen3_5_moe": {"text_config": {"linear_num_value_heads": 4}},
     "qwen3_5_moe_text": {"linear_num_value_heads": 4},

@@ -214,12 +214,14 @@ class Twins(RuleBasedStateMachine):
             assert launches["embedding"] == sum(type(x.weight) is nn.Parameter for x in tables) + sorted_rows
 
 
+@pytest.mark.parametrize("times", [1, pytest.param(10, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", [*DENSE, *MODELS])
-def test_any_sequence_of_calls(family, device):
+def test_any_sequence_of_calls(family, times, device):
     """Each family has sequences of its own."""
     if family in MODELS:
         stock_model(family, device)  # which may skip
     machine = seed(family)(type("Twins", (Twins,), {"device": device, "family": family}))
     # Shrinking would take many minutes, and a sequence is short enough to read.
-    options = settings(max_examples=10 if family in DENSE else 3, stateful_step_count=14, phases=[Phase.generate])
+    examples = times * (17 if family in DENSE else 4)
+    options = settings(max_examples=examples, stateful_step_count=16, phases=[Phase.generate])
     run_state_machine_as_test(machine, settings=options)

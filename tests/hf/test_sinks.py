@@ -4,9 +4,11 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from transformers.models.gpt_oss import modeling_gpt_oss
 from transformers.models.llama import modeling_llama
 
+import xpu_ops
 from tests.hf.tiny import tiny_model, tokens
 from xpu_ops.hf import sinks
 
@@ -52,3 +54,22 @@ def test_other_attention_is_left():
 
     assert not sinks.sink_replacements(modeling_llama)
     assert not sinks.sink_replacements(mock.Mock(eager_attention_forward=capped))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "calls"),
+    [("gpt_oss", {}, 2), ("mimo_v2_flash", {}, 1), ("mimo_v2_flash", {"v_head_dim": 8}, 0)],
+)
+@torch.no_grad()
+def test_a_patched_model_takes_it_where_a_layer_has_sinks_and_equal_widths(family, settings, calls, device):
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {family}")
+    model, ids = tiny_model(family, sliding_window=4, **settings).to(device), tokens(device=device)
+    expected = model(ids).logits
+    xpu_ops.patch(model)
+    with (
+        mock.patch.object(sinks, "_MOST_SCORES", 100),
+        mock.patch.object(sinks, "_attend", wraps=sinks._attend) as attend,
+    ):
+        torch.testing.assert_close(model(ids).logits, expected, rtol=1e-4, atol=1e-4)
+    assert attend.call_count == calls

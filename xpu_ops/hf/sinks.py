@@ -28,7 +28,10 @@ def sink_replacements(namespace: object) -> dict[str, Method]:
     def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:
         current = getattr(namespace, _EAGER)
         is_long = not torch.compiler.is_compiling() and query.shape[:3].numel() * key.shape[2] > _MOST_SCORES
-        if not is_long or current is not stock or mask is None or _needs_the_scores(module, options):
+        is_usual = (
+            mask is not None and getattr(module, "sinks", None) is not None and value.shape[-1] == query.shape[-1]
+        )
+        if not (is_long and is_usual) or current is not stock or _needs_the_scores(module, options):
             return current(module, query, key, value, mask, **options)
         return _attend(query, key, value, mask, module.sinks, options["scaling"]), None
 

@@ -22,7 +22,7 @@ from ..graph import (
     Weight,
 )
 from ..row_program import row_program
-from ..simplify.matching import Facts, either_way, whole
+from ..simplify.matching import Usage, either_way, whole
 from ..steps import IDS, Place, Step
 
 _N = TypeVar("_N", bound=Node)
@@ -44,7 +44,7 @@ class Fuser:
     def __init__(self, nodes: Sequence[Node], last: Node, dtype: torch.dtype, lowerings: Sequence[Lowering]) -> None:
         self.dtype, self._lowerings = dtype, lowerings
         self.order = {node: number for number, node in enumerate(nodes)}
-        self.users = Facts.of(nodes, last, dtype).users
+        self.users = Usage.of(nodes, last, dtype).users
         self.steps: list[Step] = []
         self.places: dict[Node, Place] = {node: Place(IDS, 0, (1,), (1,)) for node in nodes if isinstance(node, Token)}
 

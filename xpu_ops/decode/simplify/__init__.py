@@ -6,7 +6,7 @@ import torch
 
 from ..graph import Node, View, mapped, needed_by
 from . import experts, layers, light
-from .matching import Facts, Rule
+from .matching import Rule, Usage
 
 # A pass sees who uses each node once the passes before it are done.
 _PASSES = (light.RULES, layers.RULES, (experts.whole_experts,), (experts.shared_expert,))
@@ -20,7 +20,7 @@ def simplify(nodes: Sequence[Node], result: View, dtype: torch.dtype) -> tuple[l
 
 
 def _rewritten(nodes: list[Node], result: View, rules: Sequence[Rule], dtype: torch.dtype) -> tuple[list[Node], View]:
-    facts, replaced, order = Facts.of(nodes, result.node, dtype), dict[Node, Node](), dict[Node, None]()
+    usage, replaced, order = Usage.of(nodes, result.node, dtype), dict[Node, Node](), dict[Node, None]()
 
     def renewed(view: View) -> View:
         return view._replace(node=replaced[view.node])
@@ -28,10 +28,10 @@ def _rewritten(nodes: list[Node], result: View, rules: Sequence[Rule], dtype: to
     for old in nodes:
         vars(old).update({name: mapped(value, View, renewed) for name, value in vars(old).items()})
         node = old
-        while new := next(filter(None, (rule(node, facts) for rule in rules)), None):
+        while new := next(filter(None, (rule(node, usage) for rule in rules)), None):
             node = new
         if node is not old:
             order |= dict.fromkeys(view.node for view in node.inputs())  # a rule may make one of them too
-            facts.users[node] |= facts.users[old]
+            usage.users[node] |= usage.users[old]
         replaced[old], order[node] = node, None
     return list(order), renewed(result)

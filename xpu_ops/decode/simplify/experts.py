@@ -24,14 +24,14 @@ from ..graph import (
     changed,
     storage_of,
 )
-from .matching import Facts, either_way, for_each_row, has_axes, operands, own_weight, whole, with_number
+from .matching import Usage, either_way, for_each_row, has_axes, operands, own_weight, whole, with_number
 
 
-def whole_experts(node: Node, facts: Facts) -> Node | None:
+def whole_experts(node: Node, usage: Usage) -> Node | None:
     if isinstance(node, ExpertsDown) and (found := _gate_of(node.h, node.index.size)):
         up, gate = found
         if up.index.is_same(node.index):
-            choice = _routing(node.index, node.weights, facts) or (node.index, node.weights)
+            choice = _routing(node.index, node.weights, usage) or (node.index, node.weights)
             return Experts(node.width, node.dtype, up.x, up.stack, gate, node.stack, choice)
     return None
 
@@ -74,7 +74,7 @@ def _gated(h: View) -> tuple[View, View, ExpertGate] | None:
     return None
 
 
-def _routing(index: View, weights: View, facts: Facts) -> Routing | None:
+def _routing(index: View, weights: View, usage: Usage) -> Routing | None:
     top = whole(index, TopK)
     if not top or top.x.size != top.x.shape[-1] or top.k > MAX_CHOSEN_EXPERTS or top.x.size > MAX_EXPERTS:
         return None
@@ -88,7 +88,7 @@ def _routing(index: View, weights: View, facts: Facts) -> Routing | None:
 
     scales = None
     for rest, factor in either_way(weights, "mul"):
-        if (scales := own_weight(chosen_from(factor), facts.dtype)) is not None:
+        if (scales := own_weight(chosen_from(factor), usage.dtype)) is not None:
             weights = rest
             break
     renormalizes = False
@@ -104,10 +104,10 @@ def _routing(index: View, weights: View, facts: Facts) -> Routing | None:
     return None
 
 
-def shared_expert(node: Node, facts: Facts) -> Node | None:
+def shared_expert(node: Node, usage: Usage) -> Node | None:
     """An MLP beside the experts rides along if it has their size, their gate and their form of weights."""
     for routed, beside in either_way(node, "add"):
-        if not (experts := facts.only(routed, Experts)) or experts.shared or experts.up.is_transposed:
+        if not (experts := usage.only(routed, Experts)) or experts.shared or experts.up.is_transposed:
             continue
         weight = None
         for rest, factor in either_way(beside, "mul"):

@@ -5,55 +5,55 @@ import torch
 from ...ops.glu import ACTIVATIONS
 from ...ops.matmul import MAX_ADAPTER_RANK
 from ..graph import Attend, DeltaRule, Linear, LowRank, Map, Node, Scale, ShortConv, View, changed
-from .matching import Facts, either_way, operands, own_weight, uncopied, whole
+from .matching import Usage, either_way, operands, own_weight, uncopied, whole
 
 
-def _adapter(node: Node, facts: Facts) -> Node | None:
+def _adapter(node: Node, usage: Usage) -> Node | None:
     """LoRA's `base(x) + scale * b(a(x))`."""
     for result, update in either_way(node, "add"):
         scaled = whole(update, Scale)
         update, scale = (scaled.x, scaled.scale) if scaled and not scaled.cap else (update, 1.0)
-        base, b = facts.only(result, Linear), whole(update, Linear)
-        a = whole(b.x, Linear) if b and _is_plain(b, facts) and b.matrix.bias is None else None
-        if not (base and b and a and _is_plain(a, facts) and a.x.is_same(base.x) and a.width <= MAX_ADAPTER_RANK):
+        base, b = usage.only(result, Linear), whole(update, Linear)
+        a = whole(b.x, Linear) if b and _is_plain(b, usage) and b.matrix.bias is None else None
+        if not (base and b and a and _is_plain(a, usage) and a.x.is_same(base.x) and a.width <= MAX_ADAPTER_RANK):
             continue
-        if not base.adapter and (base.matrix.bits or base.matrix.weight.dtype == facts.dtype):
+        if not base.adapter and (base.matrix.bits or base.matrix.weight.dtype == usage.dtype):
             return changed(base, adapter=LowRank(b.matrix.weight, b.x, scale))
     return None
 
 
-def _is_plain(linear: Linear, facts: Facts) -> bool:
-    return not linear.adapter and linear.matrix.weight.dtype in (facts.dtype, torch.float32)
+def _is_plain(linear: Linear, usage: Usage) -> bool:
+    return not linear.adapter and linear.matrix.weight.dtype in (usage.dtype, torch.float32)
 
 
-def _attention_gate(node: Node, facts: Facts) -> Node | None:
+def _attention_gate(node: Node, usage: Usage) -> Node | None:
     for result, factor in either_way(node, "mul"):
-        if (attend := facts.only(result, Attend)) and not attend.gate and (gate := operands(factor, "sigmoid")):
+        if (attend := usage.only(result, Attend)) and not attend.gate and (gate := operands(factor, "sigmoid")):
             return changed(attend, gate=uncopied(gate[0]))
     return None
 
 
-def _activated_conv(node: Node, facts: Facts) -> Node | None:
-    if isinstance(node, Map) and node.op in ACTIVATIONS and (conv := facts.only(node.operands[0], ShortConv)):
+def _activated_conv(node: Node, usage: Usage) -> Node | None:
+    if isinstance(node, Map) and node.op in ACTIVATIONS and (conv := usage.only(node.operands[0], ShortConv)):
         return None if conv.activation else changed(conv, activation=node.op)
     return None
 
 
-def _delta_gates(node: Node, facts: Facts) -> Node | None:
+def _delta_gates(node: Node, usage: Usage) -> Node | None:
     """`-exp(rate) * softplus(a + bias)` and `sigmoid(b)`."""
     if not (isinstance(node, DeltaRule) and node.rate is None and (beta := operands(node.beta, "sigmoid"))):
         return None
     for factor, softened in either_way(node.decay, "mul"):
         negated, inner = whole(factor, Scale), operands(softened, "softplus")
         rates = operands(negated.x, "exp") if negated and (negated.scale, negated.cap) == (-1, 0) else ()
-        if rates and inner and (rate := own_weight(rates[0], facts.dtype, torch.float32)) is not None:
+        if rates and inner and (rate := own_weight(rates[0], usage.dtype, torch.float32)) is not None:
             for decay, addend in either_way(inner[0], "add"):
-                if isinstance(decay, View) and (bias := own_weight(addend, facts.dtype, torch.float32)) is not None:
+                if isinstance(decay, View) and (bias := own_weight(addend, usage.dtype, torch.float32)) is not None:
                     return changed(node, decay=decay, beta=beta[0], rate=rate, bias=bias)
     return None
 
 
-def _shared_delta_heads(node: Node, _: Facts) -> Node | None:
+def _shared_delta_heads(node: Node, _: Usage) -> Node | None:
     """The kernel itself gives neighbouring heads of v the same q and k."""
     if not isinstance(node, DeltaRule):
         return None

@@ -4,7 +4,7 @@ from ...ops.glu import ACTIVATIONS
 from ...ops.matmul import FusedNorm
 from ..graph import Angles, Concat, Gate, Map, Node, Normalize, RopeTables, Rotate, Scale, View, changed
 from .matching import (
-    Facts,
+    Usage,
     averaged,
     either_way,
     for_each_column,
@@ -16,16 +16,16 @@ from .matching import (
 )
 
 
-def _repeated(node: Node, facts: Facts) -> Node | None:
+def _repeated(node: Node, usage: Usage) -> Node | None:
     """A norm may take the mean off twice: for the variance, and for its result."""
     if pair := operands(node, "sub"):
-        first = facts.maps.setdefault(("sub", node.dtype, *pair), node)
+        first = usage.maps.setdefault(("sub", node.dtype, *pair), node)
         return None if first is node else first
     return None
 
 
-def _scale(node: Node, facts: Facts) -> Node | None:
-    is_rounded = any(operands(user, "floor", "trunc") for user in facts.users[node])  # 41 * (1 / 41) is less than 1
+def _scale(node: Node, usage: Usage) -> Node | None:
+    is_rounded = any(operands(user, "floor", "trunc") for user in usage.users[node])  # 41 * (1 / 41) is less than 1
     match with_number(node, "mul"), operands(node, "div"), operands(node, "tanh"):
         case (x, factor), _, _:
             return Scale(node.width, node.dtype, x, factor)
@@ -36,7 +36,7 @@ def _scale(node: Node, facts: Facts) -> Node | None:
     return None
 
 
-def _merged_scales(node: Node, _: Facts) -> Node | None:
+def _merged_scales(node: Node, _: Usage) -> Node | None:
     if not isinstance(node, Scale):
         return None
     if node.scale == 1 and not node.cap and node.x.is_whole and node.x.node.dtype.is_floating_point:
@@ -49,7 +49,7 @@ def _merged_scales(node: Node, _: Facts) -> Node | None:
     return None
 
 
-def _rms_norm(node: Node, _: Facts) -> Node | None:
+def _rms_norm(node: Node, _: Usage) -> Node | None:
     for x, factor in either_way(node, "mul"):
         root = operands(for_each_row(factor, x.shape[-1]), "rsqrt") if isinstance(x, View) and x.shape else ()
         mean, eps = (root and with_number(root[0], "add")) or (None, -1.0)
@@ -60,7 +60,7 @@ def _rms_norm(node: Node, _: Facts) -> Node | None:
     return None
 
 
-def _centered(node: Node, _: Facts) -> Node | None:
+def _centered(node: Node, _: Usage) -> Node | None:
     if isinstance(node, Normalize) and not node.centers and (pair := operands(node.x, "sub")):
         x, length = pair[0], node.x.shape[-1]
         rows = averaged(for_each_row(pair[1], length))
@@ -69,33 +69,33 @@ def _centered(node: Node, _: Facts) -> Node | None:
     return None
 
 
-def _gain(node: Node, facts: Facts) -> Node | None:
+def _gain(node: Node, usage: Usage) -> Node | None:
     for x, factor in either_way(node, "mul"):
         if (norm := whole(x, Normalize)) and norm.norm.gain is None and norm.bias is None:
             gains = for_each_column(factor, norm.x.shape[-1])
             gains, shift = with_number(gains, "add") or (gains, 0.0)
-            if (gain := own_weight(gains, facts.dtype)) is not None:
+            if (gain := own_weight(gains, usage.dtype)) is not None:
                 return changed(norm, dtype=node.dtype, norm=FusedNorm(gain, norm.norm.eps, shift))
     return None
 
 
-def _bias(node: Node, facts: Facts) -> Node | None:
+def _bias(node: Node, usage: Usage) -> Node | None:
     for x, addend in either_way(node, "add"):
         norm = whole(x, Normalize)
-        bias = own_weight(for_each_column(addend, norm.x.shape[-1]), facts.dtype) if norm else None
+        bias = own_weight(for_each_column(addend, norm.x.shape[-1]), usage.dtype) if norm else None
         if norm and norm.bias is None and bias is not None:
             return changed(norm, dtype=node.dtype, bias=bias)
     return None
 
 
-def _gate(node: Node, _: Facts) -> Node | None:
+def _gate(node: Node, _: Usage) -> Node | None:
     for activated, up in either_way(node, "mul"):
         if isinstance(up, View) and (gate := operands(activated, *ACTIVATIONS)) and gate[0].shape == up.shape:
             return Gate(node.width, node.dtype, gate[0], up, activated.node.op)
     return None
 
 
-def _rotation(node: Node, _: Facts) -> Node | None:
+def _rotation(node: Node, _: Usage) -> Node | None:
     """`x * cos + cat(-x2, x1) * sin`, for the halves of each head."""
     for straight, crossed in either_way(node, "add"):
         for x, cos in either_way(straight, "mul"):
@@ -107,7 +107,7 @@ def _rotation(node: Node, _: Facts) -> Node | None:
     return None
 
 
-def _scaled_rotation(node: Node, _: Facts) -> Node | None:
+def _scaled_rotation(node: Node, _: Usage) -> Node | None:
     """A factor for the whole token may come first, so that attention still does the rotation."""
     for rotated, factor in either_way(node, "mul"):
         if (rotation := whole(rotated, Rotate)) and for_each_row(factor, node.width):

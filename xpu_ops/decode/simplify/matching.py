@@ -12,7 +12,7 @@ from ..graph import Map, Node, Reduce, Scale, View, Weight
 _N = TypeVar("_N", bound=Node)
 
 
-class Facts(NamedTuple):
+class Usage(NamedTuple):
     users: dict[Node, set[Node | None]]
     """None stands for whoever takes the result."""
     dtype: torch.dtype
@@ -21,7 +21,7 @@ class Facts(NamedTuple):
     """Those so far, by their op and operands."""
 
     @classmethod
-    def of(cls, nodes: Sequence[Node], result: Node, dtype: torch.dtype) -> "Facts":
+    def of(cls, nodes: Sequence[Node], result: Node, dtype: torch.dtype) -> "Usage":
         users: dict[Node, set[Node | None]] = defaultdict(set, {result: {None}})
         for node in nodes:
             for view in node.inputs():
@@ -34,7 +34,7 @@ class Facts(NamedTuple):
         return node if node and len(self.users[node]) == 1 else None
 
 
-Rule = Callable[[Any, Facts], Node | None]
+Rule = Callable[[Any, Usage], Node | None]
 """Gives a node that holds the same numbers in the same order, or None."""
 
 

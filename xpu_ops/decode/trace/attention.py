@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import Unplannable
 from ..graph import Attend, Heads, StateKey, View
 from .masks import Masks
-from .values import BATCH_SIZE, Values
+from .values import BATCH_SIZE, StandIns
 
 
 class _Cached(NamedTuple):
@@ -40,7 +40,7 @@ class _Largest(NamedTuple):
 class AttentionFollower:
     """A method returns None for an op that is none of its business."""
 
-    def __init__(self, values: Values, masks: Masks) -> None:
+    def __init__(self, values: StandIns, masks: Masks) -> None:
         self.values, self.masks = values, masks
         self.written: set[int] = set()
         self.updated: list[int] = []

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...ops.matmul import FusedNorm
 from .. import Unplannable
 from ..graph import Concat, Gather, Normalize, Reduce, Scatter, Softmax, TopK
-from .values import Values, lead_axis, width_of, zeros
+from .values import StandIns, lead_axis, width_of, zeros
 
 Handler = Callable[..., Any]
 HANDLERS: dict[str, Handler] = {}
@@ -34,7 +34,7 @@ def _unary(op: str, *numbers: float) -> Handler:
 
 
 def _binary(op: str, is_reversed: bool = False) -> Handler:
-    def handler(values: Values, y: Tensor, x: Any, other: Any, alpha: float = 1, rounding_mode: Any = None) -> Tensor:
+    def handler(values: StandIns, y: Tensor, x: Any, other: Any, alpha: float = 1, rounding_mode: Any = None) -> Tensor:
         if alpha != 1 or rounding_mode not in (None, "floor"):
             raise Unplannable("it adds with a factor, or truncates a quotient")
         if op in ("and", "or") and y.dtype != torch.bool:
@@ -76,12 +76,12 @@ handles("gelu")(lambda values, y, x, approximate: values.map("gelu_tanh" if appr
 
 
 @handles("bitwise_not")
-def _not(values: Values, y: Tensor, x: Tensor) -> Tensor:
+def _not(values: StandIns, y: Tensor, x: Tensor) -> Tensor:
     return values.map("eq", y, x, 0) if y.dtype == torch.bool else values.map("sub", y, -1, x)
 
 
 @handles("pow")
-def _pow(values: Values, y: Tensor, x: Any, exponent: Any) -> Tensor:
+def _pow(values: StandIns, y: Tensor, x: Any, exponent: Any) -> Tensor:
     if isinstance(exponent, Tensor) or exponent not in (-1, -0.5, 0.5, 2, 3):
         raise Unplannable("it raises an activation to an unusual power")
     if exponent in (2, 3):
@@ -91,13 +91,13 @@ def _pow(values: Values, y: Tensor, x: Any, exponent: Any) -> Tensor:
 
 
 @handles("clamp", "clip", "clamp_min", "clamp_max")
-def _clamp(values: Values, y: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def _clamp(values: StandIns, y: Tensor, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     x = x if min is None else values.map("max", y, x, min)
     return x if max is None else values.map("min", y, x, max)
 
 
 @handles("softplus")
-def _softplus(values: Values, y: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+def _softplus(values: StandIns, y: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
     if threshold < 17:  # past which the kernel's formula is x, within fp32's precision
         raise Unplannable("its softplus has a low threshold")
     if beta == 1:
@@ -105,7 +105,7 @@ def _softplus(values: Values, y: Tensor, x: Tensor, beta: float, threshold: floa
     return values.map("div", y, values.map("softplus", y, values.map("mul", y, x, beta)), beta)
 
 
-def _with_last(values: Values, x: Tensor, dim: Any) -> Tensor:
+def _with_last(values: StandIns, x: Tensor, dim: Any) -> Tensor:
     """`x` with this one axis last. It must not be the tokens'."""
     axes = dim if isinstance(dim, (list, tuple)) else [dim]
     if len(axes) != 1 or axes[0] is None or (values.is_batched(x) and axes[0] % x.dim() == lead_axis(x.shape)):
@@ -113,7 +113,7 @@ def _with_last(values: Values, x: Tensor, dim: Any) -> Tensor:
     return x.movedim(axes[0], -1)
 
 
-def _reduced(values: Values, op: str, y: Tensor, x: Tensor, dim: Any) -> Tensor:
+def _reduced(values: StandIns, op: str, y: Tensor, x: Tensor, dim: Any) -> Tensor:
     is_batched = values.is_batched(x)
     view = values.view(_with_last(values, x, dim), is_batched)
     return values.result(Reduce(width_of(y.shape, is_batched), y.dtype, op, view), y.shape, is_batched)
@@ -124,12 +124,12 @@ handles("amax")(lambda values, y, x, dim, **_: _reduced(values, "max", y, x, dim
 
 
 @handles("mean")
-def _mean(values: Values, y: Tensor, x: Tensor, dim: Any = None, **_: Any) -> Tensor:
+def _mean(values: StandIns, y: Tensor, x: Tensor, dim: Any = None, **_: Any) -> Tensor:
     return values.map("mul", y, _reduced(values, "sum", y, x, dim), y.numel() / x.numel())
 
 
 @handles("linalg_vector_norm", "norm")
-def _norm(values: Values, y: Tensor, x: Tensor, dim: Any = None, ord: Any = None, p: Any = None, **_: Any) -> Tensor:
+def _norm(values: StandIns, y: Tensor, x: Tensor, dim: Any = None, ord: Any = None, p: Any = None, **_: Any) -> Tensor:
     if (order := p if ord is None else ord) not in (1, 2):
         raise Unplannable("it takes an unusual vector norm")
     if order == 1:
@@ -138,14 +138,14 @@ def _norm(values: Values, y: Tensor, x: Tensor, dim: Any = None, ord: Any = None
 
 
 @handles("softmax", "_softmax")
-def _softmax(values: Values, y: Tensor, x: Tensor, dim: int, **_: Any) -> Tensor:
+def _softmax(values: StandIns, y: Tensor, x: Tensor, dim: int, **_: Any) -> Tensor:
     x, is_batched = _with_last(values, x, dim), values.is_batched(x)
     node = Softmax(width_of(x.shape, is_batched), y.dtype, values.view(x, is_batched))
     return values.result(node, x.shape, is_batched).movedim(-1, dim)
 
 
 @handles("topk")
-def _topk(values: Values, y: Any, x: Tensor, k: int, dim: int, largest: bool, **_: Any) -> tuple[Tensor, Tensor]:
+def _topk(values: StandIns, y: Any, x: Tensor, k: int, dim: int, largest: bool, **_: Any) -> tuple[Tensor, Tensor]:
     x = _with_last(values, x, dim)
     if not largest or x.shape[-1] > _MOST_RANKED:
         raise Unplannable(f"it takes the smallest of an activation, or the largest of more than {_MOST_RANKED}")
@@ -155,7 +155,7 @@ def _topk(values: Values, y: Any, x: Tensor, k: int, dim: int, largest: bool, **
 
 
 @handles("max")
-def _max(values: Values, y: Any, x: Tensor, dim: Any = None, keepdim: bool = False, other: Any = None) -> Any:
+def _max(values: StandIns, y: Any, x: Tensor, dim: Any = None, keepdim: bool = False, other: Any = None) -> Any:
     if other is not None:
         return values.map("max", y, x, other)
     largest, index = _topk(values, y, x, 1, dim, True)
@@ -163,14 +163,14 @@ def _max(values: Values, y: Any, x: Tensor, dim: Any = None, keepdim: bool = Fal
 
 
 @handles("min")
-def _min(values: Values, y: Any, x: Tensor, other: Any = None, **_: Any) -> Tensor:
+def _min(values: StandIns, y: Any, x: Tensor, other: Any = None, **_: Any) -> Tensor:
     if other is None:
         raise Unplannable("the plan does not know its op aten::min, along an axis")
     return values.map("min", y, x, other)
 
 
 @handles("gather")
-def _gather(values: Values, y: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
+def _gather(values: StandIns, y: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> Tensor:
     index, x = _with_last(values, index, dim) if index.shape[dim] > 1 else index.movedim(dim, -1), x.movedim(dim, -1)
     if x.shape[:-1] != index.shape[:-1]:
         raise Unplannable("it gathers from a part of an activation")
@@ -179,7 +179,7 @@ def _gather(values: Values, y: Tensor, x: Tensor, dim: int, index: Tensor, **_: 
 
 
 @handles("index")
-def _index(values: Values, y: Tensor, x: Tensor, indices: list[Any]) -> Tensor:
+def _index(values: StandIns, y: Tensor, x: Tensor, indices: list[Any]) -> Tensor:
     """A vector of weights, at each token's indices."""
     if len(indices) != 1 or x.dim() != 1 or indices[0].dim() < 2 or indices[0].dtype == torch.bool:
         raise Unplannable("the plan does not know its op aten::index, except on a vector")
@@ -187,7 +187,7 @@ def _index(values: Values, y: Tensor, x: Tensor, indices: list[Any]) -> Tensor:
 
 
 @handles("index_put")
-def _index_put(values: Values, y: Tensor, x: Tensor, indices: list[Any], accumulate: bool, **given: Any) -> Tensor:
+def _index_put(values: StandIns, y: Tensor, x: Tensor, indices: list[Any], accumulate: bool, **given: Any) -> Tensor:
     mask, number = indices[0], given["source"]
     if accumulate or len(indices) != 1 or (mask.dtype, mask.shape) != (torch.bool, x.shape) or number.numel() != 1:
         raise Unplannable("the plan does not know its op aten::index_put, except with a mask and a number")
@@ -195,7 +195,7 @@ def _index_put(values: Values, y: Tensor, x: Tensor, indices: list[Any], accumul
 
 
 @handles("scatter")
-def _scatter(values: Values, y: Tensor, x: Tensor, dim: int, index: Tensor, **given: Any) -> Tensor:
+def _scatter(values: StandIns, y: Tensor, x: Tensor, dim: int, index: Tensor, **given: Any) -> Tensor:
     source = given.pop("src", given.pop("value", None))
     if given or dim % x.dim() != x.dim() - 1 or x.shape[:-1] != index.shape[:-1]:
         raise Unplannable("it scatters with a reduction, or along another axis than the last")
@@ -206,7 +206,7 @@ def _scatter(values: Values, y: Tensor, x: Tensor, dim: int, index: Tensor, **gi
 
 
 @handles("cat", "concat", "concatenate")
-def _cat(values: Values, y: Tensor, tensors: list[Tensor], dim: int) -> Tensor:
+def _cat(values: StandIns, y: Tensor, tensors: list[Tensor], dim: int) -> Tensor:
     is_batched = values.is_batched(*tensors)
     if is_batched and dim % y.dim() <= lead_axis(y.shape):
         raise Unplannable("it mixes the numbers of different tokens")
@@ -215,12 +215,12 @@ def _cat(values: Values, y: Tensor, tensors: list[Tensor], dim: int) -> Tensor:
 
 
 @handles("stack")
-def _stack(values: Values, y: Tensor, tensors: list[Tensor], dim: int) -> Tensor:
+def _stack(values: StandIns, y: Tensor, tensors: list[Tensor], dim: int) -> Tensor:
     return _cat(values, y, [x.unsqueeze(dim) for x in tensors], dim)
 
 
 @handles("repeat_interleave")
-def _repeat_interleave(values: Values, y: Tensor, x: Tensor, repeats: Any, dim: Any, **_: Any) -> Tensor:
+def _repeat_interleave(values: StandIns, y: Tensor, x: Tensor, repeats: Any, dim: Any, **_: Any) -> Tensor:
     if not isinstance(repeats, int) or dim is None:
         raise Unplannable("it repeats elements unevenly")
     axis = dim % x.dim() + 1
@@ -229,14 +229,14 @@ def _repeat_interleave(values: Values, y: Tensor, x: Tensor, repeats: Any, dim: 
 
 
 @handles("repeat")
-def _repeat(values: Values, y: Tensor, x: Tensor, repeats: list[int]) -> Tensor:
+def _repeat(values: StandIns, y: Tensor, x: Tensor, repeats: list[int]) -> Tensor:
     sizes = [1] * (len(repeats) - x.dim()) + list(x.shape)
     spread = x.view(sizes)[(None, slice(None)) * len(sizes)]
     spread = spread.expand([size for pair in zip(repeats, sizes, strict=True) for size in pair])
     return values.map("copy", spread, spread).view(y.shape)
 
 
-def _normalized(values: Values, y: Tensor, x: Tensor, shape: list[int], norm: FusedNorm, **layer_norm: Any) -> Tensor:
+def _normalized(values: StandIns, y: Tensor, x: Tensor, shape: list[int], norm: FusedNorm, **layer_norm: Any) -> Tensor:
     if len(shape) != 1 or not norm.eps >= 0:
         raise Unplannable("it normalises over several axes, or with a negative epsilon")
     view = values.view(_with_last(values, x, -1))
@@ -244,7 +244,7 @@ def _normalized(values: Values, y: Tensor, x: Tensor, shape: list[int], norm: Fu
 
 
 @handles("layer_norm")
-def _layer_norm(values: Values, y: Tensor, input: Tensor, normalized_shape: list[int], **given: Any) -> Tensor:
+def _layer_norm(values: StandIns, y: Tensor, input: Tensor, normalized_shape: list[int], **given: Any) -> Tensor:
     """The rules give the norm its gain and its bias, if they are the model's own."""
     result = _normalized(values, y, input, normalized_shape, FusedNorm(None, float(given["eps"])), centers=True)
     for op, operand in ("mul", given["weight"]), ("add", given["bias"]):
@@ -253,13 +253,13 @@ def _layer_norm(values: Values, y: Tensor, input: Tensor, normalized_shape: list
 
 
 @handles("rms_norm")
-def _rms_norm(values: Values, y: Tensor, input: Tensor, normalized_shape: list[int], weight: Any, eps: Any) -> Tensor:
+def _rms_norm(values: StandIns, y: Tensor, input: Tensor, normalized_shape: list[int], weight: Any, eps: Any) -> Tensor:
     norm = FusedNorm(values.weight(weight), math.nan if eps is None else float(eps))
     return _normalized(values, y, input, normalized_shape, norm)
 
 
 @handles("xpu_ops::rms_norm")
-def _our_rms_norm(values: Values, _: None, x: Tensor, residual: Any, weight: Any, **given: Any) -> Any:
+def _our_rms_norm(values: StandIns, _: None, x: Tensor, residual: Any, weight: Any, **given: Any) -> Any:
     if residual is not None:
         raise Unplannable("its norm has a residual")
     norm = FusedNorm(values.weight(weight), float(given["eps"]), float(given["form"] == "gemma"))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import Unplannable
 from ..graph import DeltaRule, ShortConv, StateKey, View
-from .values import Values, zeros
+from .values import StandIns, zeros
 
 
 class _Old(NamedTuple):
@@ -26,7 +26,7 @@ class _New(NamedTuple):
 class RecurrentFollower:
     """A method returns None for an op that is none of its business."""
 
-    def __init__(self, values: Values) -> None:
+    def __init__(self, values: StandIns) -> None:
         self.values = values
         self.known: list[StateKey] = []
         self.updated: list[StateKey] = []

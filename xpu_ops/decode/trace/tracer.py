@@ -15,7 +15,7 @@ from .layers import NOT_RUN
 from .light import HANDLERS
 from .masks import Masks
 from .recurrent import RecurrentFollower
-from .values import BATCH_SIZE, Held, Large, Values, address, zeros
+from .values import BATCH_SIZE, Held, Large, StandIns, address, zeros
 
 
 def _aten(names: str) -> set[str]:
@@ -29,6 +29,7 @@ _LIKES = _aten("zeros_like ones_like full_like empty_like new_zeros new_ones new
 _LITERALS = _aten("lift_fresh lift_fresh_copy")
 _SHAPING = _COPIES | _LITERALS | _aten("cat stack matmul bmm repeat_interleave copy_ where arange")
 _TRANSPOSES = _aten("t numpy_T mT")
+_CHANGES_WEIGHT = "it changes a weight or a buffer in each step"
 _RENAMED = {"self": "x", "values": "source"}
 
 
@@ -40,7 +41,7 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, masks: Masks) -> None:
         super().__init__()
-        self.values, self.masks = Values(), masks
+        self.values, self.masks = StandIns(), masks
         self.mixes_positions = False
         """Whether, since it was last cleared, an op has run that may make one position's result depend on another."""
         self.kept: set[int] = set()
@@ -93,6 +94,8 @@ class Tracer(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags or not isinstance(result, Tensor):
             return result
         if schema_of(op).is_mutable:
+            if address(result) in self.kept:
+                self.missing[_CHANGES_WEIGHT] = None
             if not is_constant:
                 values.constants.pop(address(result), None)
                 self._pasts.pop(address(result), None)
@@ -149,7 +152,7 @@ class Tracer(TorchDispatchMode):
         """From here on the target's storage, and so each of its views, holds the result."""
         held = self.values.meaning(target)
         if address(target) in self.kept or (isinstance(held, Held) and isinstance(held.node, Weight)):
-            raise Unplannable("it changes a weight or a buffer in each step")
+            raise Unplannable(_CHANGES_WEIGHT)
         if not target.is_contiguous() or target.nbytes != target.untyped_storage().nbytes():
             raise Unplannable("it writes to a part of an activation")
         self.values.constants.pop(address(target), None)

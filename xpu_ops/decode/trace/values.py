@@ -30,7 +30,7 @@ class Large(NamedTuple):
     is_transposed: bool = False
 
 
-class Values:
+class StandIns:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self._meanings: dict[int, tuple[Any, Tensor]] = {}  # by storage. The tensor keeps the address taken.

@@ -55,9 +55,13 @@ def trace(model: Any, length: int | None = None) -> Program:
     """
     graph = graph_of(model, length)
     has_choices = any(isinstance(node, TopK) for node in graph.nodes)
-    nodes, logits = simplify(graph.nodes, graph.logits, graph.dtype)
+    try:
+        nodes, logits = simplify(graph.nodes, graph.logits, graph.dtype)
+        fused = fuse(nodes, logits, graph.dtype)
+    except RecursionError:
+        raise Unplannable("its step has too long a chain of small ops") from None
     outline = [(type(x), [n for n in vars(x).values() if isinstance(n, float)]) for x in nodes]
-    return Program(fuse(nodes, logits, graph.dtype), graph.angle_calls, graph.dtype, graph.device, outline, has_choices)
+    return Program(fused, graph.angle_calls, graph.dtype, graph.device, outline, has_choices)
 
 
 def graph_of(model: Any, length: int | None = None) -> Graph:

@@ -44,10 +44,11 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device, recipe: 
     for parameter in model.parameters():
         if parameter.is_meta:  # the biases of experts
             draw(parameter, _USUAL_STD)
-    for module in model.modules():
-        # Gemma 4 leaves the scores' scale to this gain. With ones, a rounding error would grow with each layer.
-        if getattr(module, "scaling", None) == 1 and hasattr(module, "k_norm"):
-            module.get_parameter("k_norm.weight").mul_(len(module.get_parameter("k_norm.weight")) ** -0.5)
+    if hasattr(model.base_model.layers[0], "post_feedforward_layernorm"):
+        # Gemma's blocks end in norms, which undo the matrices' gain. A rounding error would then grow with each layer.
+        for name, parameter in model.named_parameters():
+            if name.endswith(("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")):
+                parameter.mul_(_GAIN**3)
     patch(model.to(device))
     return model
 

@@ -132,7 +132,7 @@ class Speaker:
         if self.model.generation_config.cache_implementation or not isinstance(cache, DynamicCache):
             return
         layers = getattr(cache, "layers", ())
-        lengths = {layer.get_seq_length() for layer in layers if hasattr(layer, "keys")}
+        lengths = {layer.get_seq_length() for layer in layers if getattr(layer, "keys", None) is not None}
         if hasattr(cache, "conv_states") or lengths != {len(tokens) - 1}:
             return
         if self.can_extend is None:
