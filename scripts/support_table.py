@@ -77,6 +77,8 @@ def try_model(model_type: str, device: torch.device) -> TypeResult:
     cells["decode"] = PLANNED if report.decode else report.decode.detail
     if report.decode:
         faults += decode_faults(stock, model, device)
+    elif "trial step" in report.decode.detail:  # the trace took the model, so a rule or a kernel is wrong
+        faults.append(f"decoding: {report.decode.detail}")
     return TypeResult(model_type, "", cells, launches["rope"] > 0, faults)
 
 

@@ -21,7 +21,7 @@ def test_a_wrong_kernel_fails_the_run(device, monkeypatch, capsys):
 
 
 def test_a_wrong_plan_fails_the_run(device, monkeypatch, capsys):
-    """The trial step would keep it from serving, where the table says that it does."""
+    """The trial step keeps it from serving, which must not pass for a limit of the plan."""
     monkeypatch.setattr(Plan, "replay", lambda plan, _: plan.logits.zero_())
     assert support_table.main(["llama", "--device", str(device)]) == 1
     assert "llama: decoding" in capsys.readouterr().out
