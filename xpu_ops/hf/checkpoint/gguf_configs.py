@@ -12,10 +12,9 @@ import torch
 
 from ...weights.formats.gguf_file import Header
 from ...weights.formats.stored import CPU, refusal
+from .gguf_generation import token_ids
 
 ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-# Many files name only one of the tokens that end a reply.
-_ENDS_OF_TURN = frozenset(("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"))
 _REQUIRED: Any = object()
 
 _Options = dict[str, Any]
@@ -167,25 +166,6 @@ def config_of(header: Header, architecture: Architecture) -> Any:
     if scaling := _rope_scaling(settings, options["rope_theta"]):
         options["rope_scaling"] = scaling
     return AutoConfig.for_model(architecture.model_type, **options)
-
-
-def token_ids(header: Header) -> _Options:
-    table = header.tensors["token_embd.weight"]
-
-    def named(kind: str) -> int | None:
-        number = header.settings.get(f"tokenizer.ggml.{kind}_token_id")
-        return number if type(number) is int and 0 <= number < table.shape[0] else None
-
-    tokens = header.settings.get("tokenizer.ggml.tokens")
-    known = [
-        number for number, token in enumerate(tokens if isinstance(tokens, list) else ()) if token in _ENDS_OF_TURN
-    ]
-    ends = [number for number in dict.fromkeys([*map(named, ("eos", "eot", "eom")), *known]) if number is not None]
-    return {
-        "bos_token_id": named("bos"),
-        "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
-        "pad_token_id": named("padding"),
-    }
 
 
 def _original_length(settings: _Settings) -> int:

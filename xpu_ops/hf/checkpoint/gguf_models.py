@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...weights.formats.gguf_file import Header, read_header
 from ...weights.formats.stored import Checkpoint, refusal
-from .gguf_configs import ROPE_TENSORS, Architecture, architecture_of, config_of, token_ids
+from .gguf_configs import ROPE_TENSORS, Architecture, architecture_of, config_of
+from .gguf_generation import generation_settings
 from .sources import Repository
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -35,7 +36,7 @@ _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 def read_gguf(source: Repository, file: str) -> tuple[Any, Checkpoint, dict[str, Any]]:
     """The configuration, the tensors, and the settings for generation. `file` may be any of a set of shards."""
-    header = _merged_header(source, str(file))
+    header = merged_header(source, str(file))
     architecture = architecture_of(header)
     config = config_of(header, architecture)
     heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
@@ -53,10 +54,10 @@ def read_gguf(source: Repository, file: str) -> tuple[Any, Checkpoint, dict[str,
         else:
             stored = tensor.stored()
         checkpoint[own_name] = stored
-    return config, checkpoint, token_ids(header)
+    return config, checkpoint, generation_settings(header)
 
 
-def _merged_header(source: Repository, file: str) -> Header:
+def merged_header(source: Repository, file: str) -> Header:
     count = int(found[1]) if (found := _SHARD.search(file)) else 1
     files = [_SHARD.sub(f"-{number:05}-of-{count:05}.gguf", file) for number in range(1, max(count, 1) + 1)]
     first, *others = (read_header(source.require(name)) for name in files)
