@@ -83,15 +83,15 @@ def _installed_dpcpp() -> Path | None:
     return None
 
 
-def from_conda(package: str, version: str, title: str, size: str, licence: str) -> Path:
-    """The prefix of a conda-forge package and what it depends on."""
+def from_conda(package: str, version: str, title: str, size: str, licence: str, build: str = "*") -> Path:
+    """The prefix of a conda-forge package and what it depends on. `build` is a pattern for the name of its variant."""
 
     async def install(prefix: Path) -> None:
         import rattler
 
         packages = await rattler.solve(
             ["conda-forge"],
-            [f"{package} =={version}"],
+            [f"{package} =={version} {build}"],
             gateway=rattler.Gateway(cache_dir=prefix / "downloads"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
