@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..form import LowBitMatrix, by_pieces, pack, unpack
+from ..form import LowBitMatrix, LowBitStack, by_pieces, pack, unpack
 from .stored import CPU, Stored, read_bytes, refusal
 
 _Planes = dict[str, Tensor]
@@ -143,7 +143,10 @@ class GgufTensor:
         return math.prod(self.shape) // self.type.block_weights * self.type.block_bytes
 
     def stored(self, arrange: Callable[[Tensor], Tensor] = lambda rows: rows) -> Stored:
-        """`arrange` takes a floating-point tensor whole, and a low-bit one as the bytes of its rows."""
+        """`arrange` takes a floating-point tensor whole, and a low-bit one as the bytes of its rows: [..., N, bytes].
+
+        It keeps the shape. A low-bit tensor of three dimensions is read as a stack.
+        """
         kind = self.type
 
         def read(device: torch.device) -> Tensor | LowBitMatrix:
@@ -155,10 +158,11 @@ class GgufTensor:
                 planes = planes_of(rows.view(-1, kind.block_bytes))
                 return {name: plane.reshape(len(rows), -1) for name, plane in planes.items()}
 
-            planes = by_pieces(convert, arrange(content.view(self.shape[0], -1)), device)
+            planes = by_pieces(convert, arrange(content.view(*self.shape[:-1], -1)).flatten(0, -2), device)
             if not all(plane.isfinite().all() for name, plane in planes.items() if name != "codes"):
                 raise refusal(self.name, "its scales hold NaN or infinity")
-            return LowBitMatrix(kind.bits, **planes)
+            planes = {name: plane.unflatten(0, self.shape[:-1]) for name, plane in planes.items()}
+            return (LowBitStack if len(self.shape) == 3 else LowBitMatrix)(kind.bits, **planes)
 
         block = kind.planes(torch.zeros(1, kind.block_bytes, dtype=torch.uint8, device=CPU)) if kind.planes else {}
         in_memory = self.bytes // kind.block_bytes * sum(plane.nbytes for plane in block.values())
