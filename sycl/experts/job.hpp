@@ -38,6 +38,7 @@ template <class T> struct Operands {
   const int32_t* indices;
   const float* weights;
   Matrix<T> stack, shared[2];
+  const float* table;  // in local memory
 };
 
 // The work-group's rows of weights are in two halves, as a matmul::Share's are.
@@ -95,7 +96,7 @@ template <class T, int Width> struct Job {
 
   Share<T> share(const Slot& slot) const {
     Share<T> share{};
-    share.last = last;
+    share.last = last, share.table = operands.table;
     unrolled<2>([&](int half) {
       const Matrix<T> whole = matrix(slot, half);
       const uint64_t first = row(slot, half, first_rows[half]), group = first * uint32_t(shape.groups);

@@ -16,7 +16,7 @@ struct PartSums {
 
 // A GPU's. The lanes lie along the rows of all the slots that are summed, end to end, so that short rows fill them too.
 // A shared expert starts a sub-group, so that only offsets differ between lanes: Intel's GPUs have no registers for a
-// lane's own pointers. Where a chunk of 4-bit codes has two groups, each of its nibbles is a piece.
+// lane's own pointers. Where a chunk of plain 4-bit codes has two groups, each of its nibbles is a piece.
 template <class T, class Form, int Width> struct HeldExperts {
   using Block = matmul::Block<1, 4, 2>;
   using Holding = matmul::Holding<T, Form, Block, Width, uint64_t>;
@@ -32,14 +32,14 @@ template <class T, class Form, int Width> struct HeldExperts {
 #pragma nounroll
       for (int32_t row = part.place; row < rows; row += kQuad) sums[row] = 0;
     }
-    constexpr bool kMayShift = matmul::kBitsOf<Form> > 0;
-    float squares[kQuad] = {kMayShift && job.operands.stack.shifts ? sweep<kMayShift>(item, part, job, sums)
-                                                                   : sweep<false>(item, part, job, sums)};
+    float squares[kQuad] = {Holding::with_numbers(job.operands.stack.shifts, job.shape, [&](auto takes_two) {
+      return sweep<VALUE_OF(takes_two)>(item, part, job, sums);
+    })};
     if (job.shape.is_normed) matmul::fold(item, part, squares, [&](int v, float sum) { sums[rows + v] = sum; });
   }
 
  private:
-  template <bool HasShifts> static float sweep(Item item, const Part& part, const Job<T, Width>& job, float* sums) {
+  template <bool TakesTwo> static float sweep(Item item, const Part& part, const Job<T, Width>& job, float* sums) {
     const Layout& layout = job.layout;
     const Shape shape = job.strided();
     const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1);
@@ -61,12 +61,13 @@ template <class T, class Form, int Width> struct HeldExperts {
       const float factor = number < end ? slot.factor : 0;
       const matmul::Portion portion{own >> layout.piece_bits,
                                     {is_high ? 0 : factor, layout.piece_bits && !is_high ? 0 : factor},
-                                    number < end && !is_high};
+                                    number < end && !is_high,
+                                    int32_t(chunk)};
       const Share<T> share = job.share({0, 0, is_shared, true});
       Holding holding(item, share, job.inputs(0), job.operands.gain, shape);
-      holding.template run_down<HasShifts>(item, part, first_row * job.shape.packs + chunk,
-                                           first_row * job.shape.groups + shape.group_size.divide(column).quotient,
-                                           portion, sums);
+      holding.template run_down<TakesTwo>(item, part, first_row * job.shape.packs + chunk,
+                                          first_row * job.shape.groups + shape.group_size.divide(column).quotient,
+                                          portion, sums);
       squares += holding.squares;
     }
     return squares;

@@ -30,15 +30,6 @@ template <class T, class Form, class Width> struct Experts {
     int32_t routed;
   };
 
-  // With single elements a work-group is one sub-group, whose barrier costs the CPU device nothing.
-  static void barrier(Item item) {
-    if constexpr (kWidth == 1) {
-      sycl::group_barrier(item.get_sub_group());
-    } else {
-      sycl::group_barrier(item.get_group());
-    }
-  }
-
   static void run(Item item, const T* x, const T* gain, const T* residual, const T* shared_gate, T* y,        //
                   const uint8_t* logits, const T* router_scales, int32_t* indices, float* choice_weights,     //
                   const uint8_t* weights, const uint16_t* scales, const uint16_t* shifts, const T* bias,      //
@@ -56,6 +47,8 @@ template <class T, class Form, class Width> struct Experts {
       return;
     }
 
+    const float* table = nullptr;
+    if constexpr (matmul::kHasTable<Form>) table = matmul::take_table(item, shape, shifts, shifts0, shifts1);
     const Operands<T> operands{x,
                                gain,
                                residual,
@@ -64,7 +57,8 @@ template <class T, class Form, class Width> struct Experts {
                                indices,
                                choice_weights,
                                {weights, scales, shifts, bias},
-                               {{weights0, scales0, shifts0, bias0}, {weights1, scales1, shifts1, bias1}}};
+                               {{weights0, scales0, shifts0, bias0}, {weights1, scales1, shifts1, bias1}},
+                               table};
     Job<T, kWidth> job(item, operands, shape, layout);
     if (layout.first_group && job.first_slot < layout.chosen) {
       if (ranks) {
@@ -73,13 +67,14 @@ template <class T, class Form, class Width> struct Experts {
         for (int32_t slot = 0; slot <= job.first_slot; ++slot) job.routed = ranking.next();
         if (kWidth > 1 && part.place == 0) memory.routed = job.routed;
       }
-      barrier(item);
+      matmul::barrier<kWidth>(item);
       if constexpr (kWidth > 1) job.routed = memory.routed;
     }
     const int32_t lane = item.get_local_id(1);
     const T early = job.residual(lane);  // its load hides behind the weights'
+    if constexpr (matmul::kHasTable<Form>) matmul::barrier<kWidth>(item);
     Mapping::sum_up(item, part, job, memory.shared);
-    barrier(item);
+    matmul::barrier<kWidth>(item);
     const auto place = [&](bool half, int32_t row) { return Mapping::place(job, half, row); };
 #pragma nounroll
     for (int32_t number = lane; number < Share<T>::count(shape); number += item.get_local_range(1))
@@ -171,8 +166,8 @@ template <class T, class Form, class Width> void start(Queue& queue, const Call&
            groups * lanes < 2 * device.resident_items)
       lanes *= 2;
   } else {
-    layout.piece_bits = matmul::kBitsOf<Form> == 4 && shape.group_size.value % 32;
-    layout.pieces = Divisor::of(shape.packs << layout.piece_bits);
+    layout.piece_bits = std::is_same_v<Form, Codes<4>> && shape.group_size.value % 32;
+    layout.pieces = Divisor::of(matmul::chunks_of<Form>(shape) << layout.piece_bits);
     layout.first_pieces = std::min(layout.summed_slots, layout.chosen) * layout.pieces.value;
     layout.shared_lane = ceil_div(layout.first_pieces, device.sub_group) * device.sub_group;
     layout.busy_lanes = layout.shared_lane + (layout.summed_slots > layout.chosen ? layout.pieces.value : 0);
@@ -210,8 +205,7 @@ void start(Queue& queue, const Call& call) {
       using Width = decltype(width);
       if (call.stack.is_transposed) return start<T, Transposed, Width>(queue, call);
       if (all.bits == 0) return start<T, Dense, Width>(queue, call);
-      if (all.bits == 4) return start<T, Codes<4>, Width>(queue, call);
-      start<T, Codes<8>, Width>(queue, call);
+      matmul::with_codes(all.bits, bool(all.table), [&](auto form) { start<T, TYPE_OF(form), Width>(queue, call); });
     };
     if (!suits_packs) return with_packs(PackWidth<1>{});
     with_width<T>(queue, call.shape.length, {&call.x, &call.gain}, with_packs);
@@ -227,7 +221,8 @@ void check_matrix(const Weights& matrix, const Stack& like, DType dtype, int64_t
             : expect_tensor(name, plane, type, {first, second});
     expect(is_contiguous(plane), "contiguous weights, got strided ones");
   };
-  expect(matrix.bits == all.bits && bool(matrix.zeros) == bool(all.zeros) && bool(matrix.offsets) == bool(all.offsets),
+  expect(matrix.bits == all.bits && bool(matrix.zeros) == bool(all.zeros) &&
+             bool(matrix.offsets) == bool(all.offsets) && bool(matrix.table) == bool(all.table),
          "a shared expert that is stored as the stack is");
   expect(!matrix.adapter.weight, "experts with no adapter");
   if (matrix.bias) {
@@ -240,10 +235,11 @@ void check_matrix(const Weights& matrix, const Stack& like, DType dtype, int64_t
     return check("the weights", matrix.weight, dtype, swaps ? length : rows, swaps ? rows : length);
   }
   const int64_t groups = all.scales.size(-1);
-  expect((all.bits == 4 || all.bits == 8) && !like.is_transposed, "4 or 8 bits, in a stack that is not transposed");
+  expect(!like.is_transposed, "low bits in a stack that is not transposed");
   expect(length % 32 == 0 && groups > 0 && length / 16 % groups == 0,
          "low-bit rows of a multiple of 32 weights, in groups of a multiple of 16");
   expect(!all.zeros || !all.offsets, "zeros or offsets, got both");
+  matmul::check_codes(matrix, length);
   const DType scales = all.scales.dtype == DType::BFloat16 ? DType::BFloat16 : DType::Float16;
   check("the codes", matrix.weight, DType::UInt8, rows, length * all.bits / 8);
   check("the scales", matrix.scales, scales, rows, groups);

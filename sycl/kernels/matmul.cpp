@@ -29,8 +29,14 @@ template <class T, class Form, class Block, class Width> struct Matmul {
                   const uint8_t* adapter0, const uint8_t* adapter1, const uint8_t* adapter2,                  //
                   const float* inputs0, const float* inputs1, const float* inputs2,                           //
                   Shape shape, AdapterShapes adapter_shapes) {
-    const Share<T> share(item, {weights0, scales0, shifts0, bias0}, {weights1, scales1, shifts1, bias1},
-                         {weights2, scales2, shifts2, bias2}, shape);
+    const float* table = nullptr;
+    if constexpr (kHasTable<Form>) {
+      table = take_table(item, shape, shifts0, shifts1, shifts2);
+      barrier<Width::value>(item);
+    }
+    Share<T> share(item, {weights0, scales0, shifts0, bias0}, {weights1, scales1, shifts1, bias1},
+                   {weights2, scales2, shifts2, bias2}, shape);
+    share.table = table;
     const Adapters adapters{{adapter0, adapter1, adapter2}, {inputs0, inputs1, inputs2}, adapter_shapes};
     Mapping(item, share, x, gain, shape).run(item, adapters, residual, y);
   }
@@ -69,9 +75,10 @@ template <class Block> Grid walking_layout(const Device& device, int width, int6
 }
 
 // The more rows a work-item takes, the less its holding of x counts.
-template <class Block> Grid holding_layout(const Device& device, int64_t rows, int32_t fewest_rows, Shape& shape) {
+template <class Block>
+Grid holding_layout(const Device& device, int64_t rows, int32_t fewest_rows, uint32_t chunks, Shape& shape) {
   Grid grid{0, 1, std::max<uint32_t>(kMaxHeldRows, device.sub_group)};  // a lane finishes each row
-  while (grid.lanes * 2 <= largest_group(device) && grid.lanes < uint32_t(shape.packs)) grid.lanes *= 2;
+  while (grid.lanes * 2 <= largest_group(device) && grid.lanes < chunks) grid.lanes *= 2;
   shape.half_rows = Block::kRows * Block::kDepth / 2;
   const auto items = [&] { return rows / (2 * shape.half_rows) * grid.lanes; };
   while (items() > device.resident_items && 2 * shape.half_rows <= std::min(kMaxHeldRows / 2, fewest_rows))
@@ -128,11 +135,12 @@ void start(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& resi
   } else {
     using Many = Block<kMaxInputs, 4, 1>;
     using One = Block<1, 4, kBits ? 2 : 1>;
-    // Holding needs whole halves, and one group in a block of 4-bit codes.
-    const bool suits_one = !kBits || ((kBits == 8 || shape.group_size.value % 32 == 0) && fewest_rows >= 4);
+    // Holding needs whole halves, and one group in a block of codes, unless the form may have two.
+    const bool suits_one =
+        !kBits || ((kBits == 8 || kMayPair<Form> || shape.group_size.value % 32 == 0) && fewest_rows >= 4);
     if (shape.inputs > 1 || !suits_one)
       return with_block(Many{}, walking_layout<Many>(device, Width::value, rows, shape));
-    with_block(One{}, kBits ? holding_layout<One>(device, rows, fewest_rows, shape)
+    with_block(One{}, kBits ? holding_layout<One>(device, rows, fewest_rows, chunks_of<Form>(shape), shape)
                             : walking_layout<One>(device, Width::value, rows, shape));
   }
 }
@@ -162,6 +170,7 @@ void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matr
   shape.y_step = y.stride(-2);
   shape.residual_step = residual.stride(-2);
   for (const Weights& matrix : matrices) {
+    if (bits && matrix.weight) check_codes(matrix, length);
     for (const Tensor* plane : {&matrix.weight, &matrix.scales, &matrix.shifts()}) {
       if (plane->size(-2) > 1 && (plane->stride(-2) != plane->size(-1) || plane->stride(-1) > 1)) {
         throw std::invalid_argument("expected contiguous weights, got strided ones");
@@ -183,8 +192,8 @@ void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matr
           throw std::invalid_argument("expected codes that start at a multiple of 16 bytes");
         }
       }
-      if (bits == 4) return start<T, Codes<4>, Width>(queue, x, gain, residual, y, matrices, shape);
-      start<T, Codes<8>, Width>(queue, x, gain, residual, y, matrices, shape);
+      with_codes(bits, bool(first.table),
+                 [&](auto form) { start<T, TYPE_OF(form), Width>(queue, x, gain, residual, y, matrices, shape); });
     });
   });
 }

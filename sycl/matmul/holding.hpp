@@ -8,8 +8,8 @@ namespace matmul {
 
 constexpr int kMaxHeldRows = 32;  // of a work-group, which is one team
 
-// On Intel's GPUs a kernel's arguments take registers too, which leaves no room for two batches of 4-bit codes with
-// shifts. One is enough there: on a B580 that is 1.3 MB in flight, or 2.9 us of its bandwidth.
+// On Intel's GPUs a kernel's arguments take registers too, which leaves no room for two batches of codes below 8 bits
+// with more than a scale. One is enough there: on a B580 that is 1.3 MB in flight, or 2.9 us of its bandwidth.
 #ifdef __SPIR__
 constexpr bool kLacksRegisters = true;
 #else
@@ -21,19 +21,21 @@ struct Portion {
   int32_t chunk;
   float factors[2];  // for the columns of 4-bit codes' low nibbles, and of their high ones. Other forms take the first.
   bool adds_squares;
+  int32_t in_row;  // the number of the chunk of weights within its row
 };
 
-// An Offset holds the bytes from a half's first row to any chunk that is read.
+// An Offset holds the bytes from a half's first row to any chunk that is read. With TakesTwo, a chunk has a second
+// number beside its scale: a shift, or the scale of its second half.
 template <class T, class Form, class Block, int Width, class Offset = uint32_t> class Holding {
   using Chunk = matmul::Chunk<T, Form, Width, kPackBytes>;
   using Input = Pack<T, Width>;
   static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kRuns = Chunk::kRuns, kBits = kBitsOf<Form>;
-  static constexpr int kNibbles = kBits == 4 ? 2 : 1;
+  static constexpr int kNibbles = kBits && kBits < 8 ? 2 : 1, kSides = kMayPair<Form> ? 2 : 1;
 
   struct Held {
     float inputs[kRuns][Width];
-    float sum;   // of the inputs
-    float bias;  // what the codes' excess and the middle code add to a sum, negated
+    float sum;             // of the inputs
+    float biases[kSides];  // what the codes' excess and the middle code add to a sum, negated
   };
 
   struct Loaded {
@@ -46,18 +48,22 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
   const T *const x, *const gain;
 
   // `chunk` and `group` count from the halves' first rows.
-  template <bool HasShifts> Loaded load(uint32_t chunk, uint32_t group) const {
+  template <bool TakesTwo> Loaded load(uint32_t chunk, uint32_t group, const Portion& portion) const {
+    constexpr bool kPairs = TakesTwo && kMayPair<Form>;
+    const uint32_t to_high = uint32_t(shape.length) / 2 - portion.in_row * (kPackBytes - 4 * (kBits - 4));
     Loaded to;
     unrolled<kRows>([&](int r) {
-      to.chunks[r] =
-          Chunk::load(share.halves[r / kHalf].weights + Offset(chunk + r % kHalf * shape.packs) * kPackBytes, 0);
+      to.chunks[r] = Chunk::load(share.halves[r / kHalf].weights + Offset(chunk + r % kHalf * shape.packs) * kPackBytes,
+                                 0, to_high);
     });
     const auto read = [&](const uint16_t* plane, int r) {
-      return *reinterpret_cast<const uint16_t*>(reinterpret_cast<const uint8_t*>(plane) +
-                                                (group + r % kHalf * shape.groups) * 2);
+      using Scales = std::conditional_t<kPairs, uint32_t, uint16_t>;
+      return *reinterpret_cast<const Scales*>(reinterpret_cast<const uint8_t*>(plane) +
+                                              (group + r % kHalf * shape.groups) * 2);
     };
     if constexpr (kBits) unrolled<kRows>([&](int r) { to.scales[r] = read(share.halves[r / kHalf].scales, r); });
-    if constexpr (HasShifts) unrolled<kRows>([&](int r) { to.shifts[r] = read(share.halves[r / kHalf].shifts, r); });
+    if constexpr (TakesTwo && !kPairs)
+      unrolled<kRows>([&](int r) { to.shifts[r] = read(share.halves[r / kHalf].shifts, r); });
     return to;
   }
 
@@ -79,24 +85,27 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
         sum += held.inputs[run][i] = raw[i] * sycl::fma(own[i], of_gain, shift);
       });
       held.sum += sum;
-      if constexpr (kBits && sizeof(T) == 2)
-        held.bias = sycl::fma(sum, -Chunk::excess(run, shape.constants), held.bias);
+      float& bias = held.biases[run * kSides / kRuns];
+      if constexpr (kBits && !kHasTable<Form> && sizeof(T) == 2)
+        bias = sycl::fma(sum, -Chunk::excess(run, shape.constants), bias);
     });
     squares += portion.adds_squares ? own_squares : 0;
     return held;
   }
 
   // Adds the products of a batch of rows to `sums`.
-  template <bool HasShifts>
+  template <bool TakesTwo>
   void multiply(Item item, const Part& part, const Loaded& loaded, const Held& held, float* sums) const {
-    float products[kRows];
-    unrolled<kRows>([&](int r) { products[r] = held.bias; });
+    constexpr bool kPairs = TakesTwo && kMayPair<Form>;
+    float products[kRows], seconds[kRows];
+    unrolled<kRows>([&](int r) { products[r] = held.biases[0], seconds[r] = held.biases[kSides - 1]; });
     unrolled<kRuns / kNibbles>([&](int run) {
       unrolled<Width>([&](int i) {
         unrolled<kRows>([&](int r) {
           unrolled<kNibbles>([&](int nibble) {
             const int own = run + nibble * kRuns / kNibbles;
-            products[r] = sycl::fma(loaded.chunks[r].value(own, i, shape.constants), held.inputs[own][i], products[r]);
+            float& sum = kPairs && nibble ? seconds[r] : products[r];
+            sum = sycl::fma(loaded.chunks[r].value(own, i, shape.constants, share.table), held.inputs[own][i], sum);
           });
         });
       });
@@ -104,20 +113,24 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
     unrolled<kBits ? kRows : 0>([&](int r) {
       const float scale = shape.widened(loaded.scales[r]);
       products[r] *= scale;
-      if constexpr (HasShifts)
+      if constexpr (kPairs) {
+        products[r] = sycl::fma(shape.widened(loaded.scales[r] >> 16), seconds[r], products[r]);
+      } else if constexpr (TakesTwo) {
         products[r] = sycl::fma(shape.offset(shape.widened(loaded.shifts[r]), scale), held.sum, products[r]);
+      }
     });
     fold(item, part, products, [&](int r, float sum) { sums[r] += sum; });
   }
 
-  template <bool HasShifts> void sweep(Item item, const Part& part, float* sums) {
-    const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1);
+  template <bool TakesTwo> void sweep(Item item, const Part& part, float* sums) {
+    const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1), chunks = chunks_of<Form>(shape);
 #pragma nounroll
-    for (int32_t start = 0; start < shape.packs; start += lanes) {
-      const uint32_t chunk = std::min(start + lane, shape.packs - 1);
+    for (int32_t start = 0; start < chunks; start += lanes) {
+      const uint32_t chunk = std::min(start + lane, chunks - 1);
       const uint32_t group = shape.group_size.divide(Chunk::column(chunk, 0)).quotient;
-      const bool exists = start + lane < shape.packs;
-      run_down<HasShifts>(item, part, chunk, group, {int32_t(chunk), {float(exists), float(exists)}, exists}, sums);
+      const bool exists = start + lane < chunks;
+      const Portion portion{int32_t(chunk), {float(exists), float(exists)}, exists, int32_t(chunk)};
+      run_down<TakesTwo>(item, part, chunk, group, portion, sums);
     }
   }
 
@@ -127,34 +140,44 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
   Holding(Item, const Share<T>& share, const T* x, const T* gain, const Shape& shape)
       : share(share), shape(shape), x(x), gain(gain) {}
 
+  // Calls `body(std::bool_constant<TakesTwo>{})`.
+  template <class Body> static auto with_numbers(bool has_shifts, const Shape& shape, Body body) {
+    if constexpr (kBits == 0 || kBits == 6) {
+      return body(std::bool_constant<kBits == 6>{});
+    } else {
+      return (kHasTable<Form> ? shape.group_size.value == 16 : has_shifts) ? body(std::true_type{})
+                                                                           : body(std::false_type{});
+    }
+  }
+
   // Of a row's sum among a sub-group's `sums`.
   static uint32_t place(bool half, uint32_t row) { return row / kHalf * kRows + half * kHalf + row % kHalf; }
 
   // Adds the products of one chunk of each of the share's rows to `sums`. The whole sub-group must call it.
-  template <bool HasShifts>
+  template <bool TakesTwo>
   void run_down(Item item, const Part& part, uint32_t chunk, uint32_t group, const Portion& portion, float* sums) {
     const int32_t rows = 2 * shape.half_rows;
-    if constexpr (HasShifts && kBits == 4 && kLacksRegisters) {
+    if constexpr (kLacksRegisters && kNibbles == 2 && (TakesTwo || !std::is_same_v<Form, Codes<4>>)) {
       const Held held = hold(portion);
 #pragma nounroll
       for (int32_t row = 0; row < rows; row += kRows, chunk += kHalf * shape.packs, group += kHalf * shape.groups)
-        multiply<true>(item, part, load<true>(chunk, group), held, sums + row);
+        multiply<TakesTwo>(item, part, load<TakesTwo>(chunk, group, portion), held, sums + row);
       return;
     }
-    Loaded loaded = load<HasShifts>(chunk, group);
+    Loaded loaded = load<TakesTwo>(chunk, group, portion);
     const Held held = hold(portion);
     const auto next = [&] {
       chunk += kHalf * shape.packs, group += kHalf * shape.groups;
-      return load<HasShifts>(chunk, group);
+      return load<TakesTwo>(chunk, group, portion);
     };
     // Two batches a trip, each in flight while the other is multiplied. With one, compilers load it too late.
     static_assert(Block::kDepth == 2);
 #pragma nounroll
     for (int32_t row = 0; row < rows; row += 2 * kRows) {
       const Loaded second = next();
-      multiply<HasShifts>(item, part, loaded, held, sums + row);
+      multiply<TakesTwo>(item, part, loaded, held, sums + row);
       if (row + 2 * kRows < rows) loaded = next();
-      multiply<HasShifts>(item, part, second, held, sums + row + kRows);
+      multiply<TakesTwo>(item, part, second, held, sums + row + kRows);
     }
   }
 
@@ -167,7 +190,8 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
     float* const own_sums = sums[part.number];
     // Each sum is cleared by the lane that then adds to it.
     if (part.place < kQuad) unrolled<kMaxHeldRows / kQuad>([&](int v) { own_sums[v * kQuad + part.place] = 0; });
-    share.halves[0].shifts ? sweep<true>(item, part, own_sums) : sweep<false>(item, part, own_sums);
+    with_numbers(share.halves[0].shifts, shape,
+                 [&](auto takes_two) { sweep<VALUE_OF(takes_two)>(item, part, own_sums); });
     if (shape.is_normed) {
       float all[kQuad] = {squares};
       fold(item, part, all, [&](int v, float sum) { own_sums[kMaxHeldRows + v] = sum; });

@@ -43,7 +43,7 @@ struct Shape {
   float offset(float shift, float scale) const { return shift * sycl::fma(scale, of_zero, of_offset); }
 };
 
-// `shifts` are the zeros or the offsets. Without them, the zero is the middle code.
+// `shifts` are the zeros or the offsets. Without them, the zero is the middle code. A kernel gets a table there too.
 template <class T> struct Matrix {
   const uint8_t* weights;
   const uint16_t *scales, *shifts;
@@ -55,6 +55,28 @@ template <class T> struct Matrix {
   }
 };
 
+// Moves a launch's table from its first `shifts` to local memory, and clears them all. A barrier must follow.
+template <class... Others>
+const float* take_table(Item item, const Shape& shape, const uint16_t*& shifts, Others&... others) {
+  const float* const table = local_table(item, [&](int32_t i) { return shape.widened(shifts[i]); });
+  shifts = nullptr, ((others = nullptr), ...);
+  return table;
+}
+
+// With single elements a work-group is one sub-group, whose barrier costs the CPU device nothing.
+template <int Width> void barrier(Item item) {
+  if constexpr (Width == 1) {
+    sycl::group_barrier(item.get_sub_group());
+  } else {
+    sycl::group_barrier(item.get_group());
+  }
+}
+
+// In a row of weights, with `packs` not strided.
+template <class Form> int32_t chunks_of(const Shape& shape) {
+  return kHasHighBits<Form> ? uint32_t(shape.length) / 32 : shape.packs;
+}
+
 // A team's rows of weights, in two halves: neighbours in one matrix, or the same rows of W and of U. A half that would
 // pass the matrix's end moves back, and repeats rows that it then does not store.
 template <class T> struct Share {
@@ -63,6 +85,7 @@ template <class T> struct Share {
   int32_t last;                   // of a half's rows, which matters in a matrix that is smaller than a half
   int32_t first_output, outputs;  // the team's first row, and the matrix's rows
   int32_t y_start;                // the matrix's first column of y
+  const float* table = nullptr;   // in local memory
 
   Share() = default;
   Share(Item item, const Matrix<T>& first, const Matrix<T>& second, const Matrix<T>& third, const Shape& shape) {

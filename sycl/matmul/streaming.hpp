@@ -15,6 +15,7 @@ template <class T, class Form, class Block, int Width> class Streaming {
 
   // Taking the middle code off later, and meeting a whole byte, cost bits that fp32 inputs would miss.
   static constexpr bool kFolds = sizeof(T) == 2;
+  static constexpr bool kMayBeUsual = !kHasTable<Form> && !kHasHighBits<Form>;
 
  public:
   struct Shared {
@@ -44,7 +45,7 @@ template <class T, class Form, class Block, int Width> class Streaming {
   float total(float own) const { return sycl::reduce_over_group(sub_group, own, sycl::plus<float>()); }
 
   // Symmetric groups of whole blocks, the usual form, take one scale for a pair of codes.
-  bool is_usual() const { return kBits && !share.halves[0].shifts && shape.group_size.value % 32 == 0; }
+  bool is_usual() const { return kBits && kMayBeUsual && !share.halves[0].shifts && shape.group_size.value % 32 == 0; }
 
   // Calls `body(block, at)`: the lane takes the columns `block + at + lane` and 16 further on.
   template <class Body> void each_block(int32_t count, Body body) const {
@@ -97,7 +98,7 @@ template <class T, class Form, class Block, int Width> class Streaming {
   // Adds the products of the span that starts at column `first` with each half's rows from `row`.
   template <bool IsUsual>
   void multiply(Shared& shared, float (&sums)[kRows], int32_t row, int32_t first, int32_t count) const {
-    const int64_t start = first * (kBits ? kBits : 8 * int64_t(sizeof(T))) / 8;
+    const int64_t start = first * (kHasHighBits<Form> ? 4 : kBits ? kBits : 8 * int64_t(sizeof(T))) / 8;
     const uint8_t* weights[kRows];
     unrolled<kRows>(
         [&](int r) { weights[r] = share.halves[r / kHalf].weights + row_of(row, r) * shape.row_bytes + start; });
@@ -133,8 +134,14 @@ template <class T, class Form, class Block, int Width> class Streaming {
           } else {
             unrolled<2>([&](int side) {
               const int32_t group = group_of(block + 16 * side) - first_group;
-              const float code = kBits == 8 ? byte(side) : side ? byte(0) >> 4 : byte(0) & 15;
-              const float weight = sycl::fma(code, shared.scales[r][group], shared.offsets[r][group]);
+              int32_t code = kBits == 8 ? byte(side) : side ? byte(0) >> 4 : byte(0) & 15;
+              if constexpr (kHasHighBits<Form>) {  // a half block's are in one word, which all lanes share
+                const HighBits high{kBits - 4};
+                const auto* const words = reinterpret_cast<const uint32_t*>(weights[r] - start + shape.length / 2);
+                code |= high.of(16 * side + at + lane, words[high.word((first + block) / 4 + 4 * side)]);
+              }
+              const float value = kHasTable<Form> ? share.table[code] : code;
+              const float weight = sycl::fma(value, shared.scales[r][group], shared.offsets[r][group]);
               sums[r] = sycl::fma(weight, input(side), sums[r]);
             });
           }
@@ -163,7 +170,8 @@ template <class T, class Form, class Block, int Width> class Streaming {
       sycl::group_barrier(sub_group);
       for (int32_t row = 0; row < lanes / kHalf && row <= share.last; ++row) {
         float sums[kRows] = {};
-        is_usual() ? multiply<true>(shared, sums, row, first, count) : multiply<false>(shared, sums, row, first, count);
+        is_usual() ? multiply<kMayBeUsual>(shared, sums, row, first, count)
+                   : multiply<false>(shared, sums, row, first, count);
         unrolled<kRows>([&](int r) {
           const float sum = total(sums[r]);
           own[r / kHalf] += lane == place_of(row, r) ? sum : 0.0f;

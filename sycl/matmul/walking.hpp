@@ -35,7 +35,7 @@ template <class T, class Form, class Block, int Width> class Walking {
     Chunk chunks[kRows];
     uint32_t groups[kRows];  // a scale's bits, below a shift's
     each_row([&](int r, const Matrix<T>& m, int32_t row) {
-      chunks[r] = Chunk::load(m.weights + row * shape.row_bytes, number);
+      chunks[r] = Chunk::load(m.weights + row * shape.row_bytes, number, uint32_t(shape.length) / 2);
     });
     if constexpr (kBits) {
       const int32_t group = shape.group_size.divide(column).quotient;
@@ -50,7 +50,7 @@ template <class T, class Form, class Block, int Width> class Walking {
 
     float weights[kRows][Width];
     unrolled<kRows>([&](int r) {
-      unrolled<Width>([&](int i) { weights[r][i] = chunks[r].value(0, i, shape.constants); });
+      unrolled<Width>([&](int i) { weights[r][i] = chunks[r].value(0, i, shape.constants, share.table); });
       if constexpr (kBits) {
         const float scale = shape.widened(groups[r]);
         const float offset =

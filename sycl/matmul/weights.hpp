@@ -13,16 +13,19 @@ struct Adapter {
   XPU_OPS_FIELDS(weight, inputs, scale);
 };
 
-// Contiguous weights [N, K] of x's type. With `bits`, the codes and the other planes of the low-bit form.
+// Contiguous weights [N, K] of x's type. With `bits`, the codes and the other planes of the low-bit form. A
+// launch reads one table, its first matrix's, so the others' must be equal to it.
 struct Weights {
   Tensor weight, scales, zeros, offsets, bias;
   int64_t bits = 0;
   Adapter adapter;
-  XPU_OPS_FIELDS(weight, scales, zeros, offsets, bias, bits, adapter);
+  Tensor table;
+  XPU_OPS_FIELDS(weight, scales, zeros, offsets, bias, bits, adapter, table);
 
   const Tensor& shifts() const { return zeros ? zeros : offsets; }
   template <class T> Matrix<T> as() const {
-    return {weight.as<const uint8_t>(), scales.as<const uint16_t>(), shifts().as<const uint16_t>(), bias.as<const T>()};
+    return {weight.as<const uint8_t>(), scales.as<const uint16_t>(), (table ? table : shifts()).as<const uint16_t>(),
+            bias.as<const T>()};
   }
 };
 
@@ -38,6 +41,27 @@ inline void expect_tensor(const char* name, const Tensor& tensor, DType dtype, s
   };
   throw std::invalid_argument("expected " + std::string(name) + " to be " + text(dtype, sizes.begin(), sizes.size()) +
                               ", got " + (tensor ? text(tensor.dtype, tensor.sizes, tensor.rank) : "None"));
+}
+
+// What a table and high bits need of a matrix with rows of `length`, beyond what all codes do.
+inline void check_codes(const Weights& matrix, int64_t length) {
+  const int64_t bits = matrix.bits, group_size = length / std::max<int64_t>(1, matrix.scales.size(-1));
+  const auto has_words = [](const Tensor& plane) { return reinterpret_cast<uintptr_t>(plane.data) % 4 == 0; };
+  expect(bits == 4 || bits == 5 || bits == 6 || bits == 8, "codes of 4, 5, 6 or 8 bits");
+  if (matrix.table) {
+    expect(bits == 4 && !matrix.shifts(), "a table only beside 4-bit codes with no zeros or offsets");
+    expect_tensor("the table", matrix.table, matrix.scales.dtype, {kTableSize});
+    expect(is_contiguous(matrix.table), "a contiguous table");
+    expect(group_size == 16 || group_size % 32 == 0, "groups of 16, or of a multiple of 32, beside a table");
+  }
+  if (bits == 5)
+    expect(length % 128 == 0 && group_size % 32 == 0, "5-bit rows of a multiple of 128, in groups of a multiple of 32");
+  if (bits == 6)
+    expect(length % 64 == 0 && group_size == 16 && !matrix.shifts(),
+           "6-bit rows of a multiple of 64, in symmetric groups of 16");
+  if (bits == 5 || bits == 6) expect(has_words(matrix.weight), "codes that start at a multiple of 4 bytes");
+  if ((matrix.table || bits == 6) && group_size == 16)
+    expect(has_words(matrix.scales), "scales that start at a multiple of 4 bytes");
 }
 
 // For a tensor that has the dtype `usual` or is fp32.
@@ -66,7 +90,7 @@ inline Shape shape_of(const Weights& matrix, int32_t length, const FusedNorm& no
   shape.gain_shift = norm.gain ? norm.shift : 1;
   shape.is_normed = norm.eps >= 0;
   shape.bf16_bits = matrix.scales.dtype == DType::BFloat16 ? ~0u : 0;
-  shape.constants.middle = matrix.shifts() ? 0 : (1 << matrix.bits) / 2;
+  shape.constants.middle = matrix.shifts() || matrix.table ? 0 : (1 << matrix.bits) / 2;
   shape.of_zero = matrix.zeros ? -1 : 0;
   shape.of_offset = matrix.offsets ? 1 : 0;
   return shape;

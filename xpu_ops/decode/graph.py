@@ -391,4 +391,8 @@ def storage_of(matrix: Weights) -> tuple[Any, ...]:
     """Equal for matrices that are stored alike."""
     if matrix.scales is None:
         return (matrix.weight.dtype,)
-    return matrix.bits, matrix.scales.shape[-1], matrix.scales.dtype, matrix.zeros is None, matrix.offsets is None
+    shifts, table = (
+        (matrix.zeros is None, matrix.offsets is None),
+        () if matrix.table is None else matrix.table.tolist(),
+    )
+    return matrix.bits, matrix.scales.shape[-1], matrix.scales.dtype, *shifts, *table

@@ -49,7 +49,7 @@ def _stack_of(experts: Any, key: str) -> Stack | None:
     if bias is not None and not _is_dense(bias, 2):
         return None
     if isinstance(experts, LowBitExperts) and (stack := experts.stacks().get(key)) is not None:
-        return Stack(Weights(stack.codes, stack.scales, stack.zeros, stack.offsets, bias, stack.bits), False)
+        return Stack(Weights(*stack.planes, bias, stack.bits, table=stack.table), False)
     weight = getattr(experts, key, None)
     return Stack(Weights(weight, bias=bias), experts.is_transposed) if _is_dense(weight, 3) else None
 

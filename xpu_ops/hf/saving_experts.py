@@ -36,7 +36,7 @@ def split_experts(model: Any, state: dict[str, Tensor]) -> dict[str, LowBitMatri
             if not conversion and not names.is_split(f"{name}.{key}"):
                 # transformers cannot join these. It refuses a wrong shape, but would draw missing experts at random.
                 state[f"{name}.{key}"] = torch.zeros(1, 1, 1, dtype=stack.dtype, device="cpu")
-            form = stack.bits, stack.group_size, stack.zeros is None
+            form = compressed_tensors.saved_bits(stack), stack.group_size, stack.zeros is None
             alike.setdefault((_NUMBER.sub("", name, 1), tuple(layers), form), {})[name] = stack
     return {_pattern(list(stacks), layers): next(iter(stacks.values())) for (_, layers, _), stacks in alike.items()}
 
@@ -51,14 +51,16 @@ def _pattern(modules: list[str], layers: tuple[str, ...]) -> str:
 def _take_stack(state: dict[str, Tensor], name: str, experts: Any, key: str) -> LowBitStack | None:
     """None if the state dict has this projection in floating point."""
     prefix, shape = f"{name}.{STACKS[key]}.", getattr(experts, key).shape
-    planes = {plane: state.pop(prefix + plane, None) for plane in ("codes", "scales", "zeros", "offsets", "marker")}
+    planes = {
+        plane: state.pop(prefix + plane, None) for plane in ("codes", "scales", "zeros", "offsets", "table", "marker")
+    }
     codes, scales = planes["codes"], planes["scales"]
     if codes is None or scales is None:
         if f"{name}.{key}" in state and state[f"{name}.{key}"].shape == shape:
             return None
         raise ValueError(f"save_pretrained: expected the state_dict to have the weights of {name}.{key}")
     bits = codes.shape[-1] * 8 // shape[1 if experts.is_transposed else 2]
-    stack = LowBitStack(bits, codes, scales, zeros=planes["zeros"], offsets=planes["offsets"])
+    stack = LowBitStack(bits, codes, scales, zeros=planes["zeros"], offsets=planes["offsets"], table=planes["table"])
     wrapped = "an adapter wraps it; PEFT's own save_pretrained writes the adapter" * name.endswith(".base_layer")
     if reason := wrapped or compressed_tensors.obstacle(stack):
         raise ValueError(

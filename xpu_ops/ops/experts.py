@@ -15,7 +15,19 @@ from torch.nn import functional
 
 from .checks import INDICES, check_tensor, shape_error
 from .embedding import embedding
-from .low_bit import PLANES_SCHEMA, Planes, check_planes, dense_planes, has_values, multiply, multiply_back, piece_bytes
+from .low_bit import (
+    CODING_SCHEMA,
+    PLANES_SCHEMA,
+    Coding,
+    Planes,
+    check_planes,
+    dense_planes,
+    has_values,
+    multiply,
+    multiply_back,
+    piece_bytes,
+    save_matrix,
+)
 from .matmul import MAX_TOKENS
 from .operator import Launch, define
 
@@ -25,7 +37,7 @@ _BAND_STEP = 128  # rows: whole tiles for torch's matmul
 _MAX_GROUPS, _ROW_STEP = 1023, 8  # what torch's grouped matmul takes
 
 
-def check_stack(op: str, planes: Planes, bits: int) -> tuple[int, int, int]:
+def check_stack(op: str, planes: Planes, coding: Coding) -> tuple[int, int, int]:
     """Returns the experts, and the rows and columns of each one's matrix."""
     codes = planes[0]
     check_tensor(op, "codes", codes, (torch.uint8,))
@@ -34,7 +46,7 @@ def check_stack(op: str, planes: Planes, bits: int) -> tuple[int, int, int]:
     for name, plane in zip(("scales", "zeros", "offsets"), planes[1:], strict=True):
         if plane is not None and plane.shape[:-1] != codes.shape[:-1]:
             raise shape_error(op, name, f"[{codes.shape[0]}, {codes.shape[1]}, groups]", plane)
-    return codes.shape[0], *check_planes(op, _of_expert(planes, 0), None, bits)
+    return codes.shape[0], *check_planes(op, _of_expert(planes, 0), None, coding)
 
 
 def _of_expert(planes: Planes, expert: int) -> Any:
@@ -69,14 +81,14 @@ def _counts(experts: Tensor, count: int) -> list[int]:
 
 
 def _each_chosen(
-    launch: Launch, counts: list[int], planes: Planes, bits: int, like: Tensor
+    launch: Launch, counts: list[int], planes: Planes, coding: Coding, like: Tensor
 ) -> Iterator[tuple[int, Tensor | None]]:
     """Each expert that has tokens, with its matrix as [K, N] in `like`'s dtype. A later one overwrites it.
 
     Several share a launch, as the host's time for each expert is what limits this path on a GPU. The matrix is None
     for an expert with so few tokens that the codes serve as they are, and for one that is larger than a piece.
     """
-    rows, columns = planes[0].shape[1], planes[0].shape[2] * 8 // bits
+    rows, columns = planes[0].shape[1], coding.columns(planes[0])
     step = piece_bytes(like) // (rows * columns * like.element_size())
     busy = [expert for expert, tokens in enumerate(counts) if step and tokens > MAX_TOKENS]
     if busy:
@@ -84,26 +96,26 @@ def _each_chosen(
         buffer = like.new_empty((min(step, len(busy)), rows, columns))
         flat, matrices = [plane if plane is None else plane.flatten(0, 1) for plane in planes], buffer.mT.unbind()
         for first in range(0, len(busy), step):
-            launch("dequantize", *flat, ids[first : first + step], buffer[: len(busy) - first], bits)
+            launch("dequantize", *flat, ids[first : first + step], buffer[: len(busy) - first], *coding)
             yield from zip(busy[first : first + step], matrices, strict=False)
     yield from ((expert, None) for expert, tokens in enumerate(counts) if tokens and (not step or tokens <= MAX_TOKENS))
 
 
 def _bands(
-    launch: Launch, experts: Tensor, planes: Planes, bits: int, like: Tensor
+    launch: Launch, experts: Tensor, planes: Planes, coding: Coding, like: Tensor
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """The same rows of every chosen expert, [E, n, K] in `like`'s dtype, with the end of each expert's tokens.
 
     Each band overwrites the one before. To take some experts at a time, the host would have to know their tokens.
     """
-    count, rows, columns = *planes[0].shape[:2], planes[0].shape[2] * 8 // bits
+    count, rows, columns = *planes[0].shape[:2], coding.columns(planes[0])
     most = max(1, _BAND_BYTES // (count * columns * like.element_size() * _BAND_STEP))
     steps = -(-rows // _BAND_STEP)
     height = min(rows, -(-steps // -(-steps // most)) * _BAND_STEP)  # even bands
     buffer, starts = like.new_empty(count * height * columns), _starts(experts, count)
     for first in range(0, rows, height):
         band = buffer[: count * min(height, rows - first) * columns].view(count, -1, columns)
-        launch("dequantize_experts", *planes, experts, starts, band, bits, first)
+        launch("dequantize_experts", *planes, experts, starts, band, *coding, first)
         yield slice(first, first + height), band, starts[1:]
 
 
@@ -117,9 +129,11 @@ def _linear(
     offsets: Tensor | None,
     bias: Tensor | None,
     bits: int,
+    table: Tensor | None = None,
 ) -> Tensor:
+    coding = Coding(bits, table).dense()
     op = "low_bit_experts"
-    count, rows, columns = check_stack(op, (codes, scales, zeros, offsets), bits)
+    count, rows, columns = check_stack(op, (codes, scales, zeros, offsets), coding)
     check_tensor(op, "x", x)
     check_tensor(op, "experts", experts, INDICES)
     if x.dim() != 2 or x.shape[1] != columns:
@@ -140,16 +154,16 @@ def _linear(
     if not _is_grouped(x, codes):
         counts = _counts(experts, count)
         xs, ys = x.split(counts), y.split(counts)
-        for e, matrix in _each_chosen(launch, counts, planes, bits, x):
+        for e, matrix in _each_chosen(launch, counts, planes, coding, x):
             if matrix is None:
-                multiply(launch, xs[e], _of_expert(planes, e), None if bias is None else bias[e], bits, ys[e])
+                multiply(launch, xs[e], _of_expert(planes, e), None if bias is None else bias[e], coding, ys[e])
             elif bias is None:
                 torch.mm(xs[e], matrix, out=ys[e])
             else:
                 torch.addmm(bias[e], xs[e], matrix, out=ys[e])
         return y
     x = _aligned(x)
-    for part, band, ends in _bands(launch, experts, planes, bits, x):
+    for part, band, ends in _bands(launch, experts, planes, coding, x):
         product = functional.grouped_mm(x, band.mT, offs=ends)
         if bias is not None:
             torch.add(product, embedding(experts, bias[:, part]), out=y[:, part])
@@ -173,35 +187,32 @@ def _input_gradient(
     zeros: Tensor | None,
     offsets: Tensor | None,
     bits: int,
+    table: Tensor | None = None,
 ) -> Tensor:
-    result = grad.new_empty((grad.shape[0], codes.shape[2] * 8 // bits))
+    coding = Coding(bits, table).dense()
+    result = grad.new_empty((grad.shape[0], coding.columns(codes)))
     if not has_values(result):
         return result
     planes = dense_planes(codes, scales, zeros, offsets)
     if not _is_grouped(grad, codes):
         counts = _counts(experts, len(codes))
         grads, results = grad.split(counts), result.split(counts)
-        for e, matrix in _each_chosen(launch, counts, planes, bits, grad):
+        for e, matrix in _each_chosen(launch, counts, planes, coding, grad):
             if matrix is None:
-                multiply_back(launch, grads[e], _of_expert(planes, e), bits, results[e])
+                multiply_back(launch, grads[e], _of_expert(planes, e), coding, results[e])
             else:
                 torch.mm(grads[e], matrix.T, out=results[e])
         return result
     grad, total = _aligned(grad), torch.zeros_like(result, dtype=torch.float32)
-    for part, band, ends in _bands(launch, experts, planes, bits, grad):
+    for part, band, ends in _bands(launch, experts, planes, coding, grad):
         total += functional.grouped_mm(grad[:, part], band, offs=ends)
     return result.copy_(total)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    """The experts and the planes alone: no input, and no dequantised weights."""
-    ctx.bits = inputs[-1]
-    ctx.save_for_backward(*inputs[1:6])
-
-
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    experts, codes, *_ = saved = ctx.saved_tensors
-    x_grad = _linear_backward(grad, *saved, ctx.bits) if ctx.needs_input_grad[0] else None
+    *saved, table = ctx.saved_tensors
+    experts, codes, *_ = saved
+    x_grad = _linear_backward(grad, *saved, ctx.bits, table) if ctx.needs_input_grad[0] else None
     bias_grad = None
     if ctx.needs_input_grad[6]:  # as a matmul, whose sums are in fp32 and repeat bit for bit
         bias_grad = (torch.arange(codes.shape[0], device=grad.device)[:, None] == experts).to(grad.dtype) @ grad
@@ -209,19 +220,20 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    return (low_bit_experts(grad, *ctx.saved_tensors, None, ctx.bits),)
+    *saved, table = ctx.saved_tensors
+    return (low_bit_experts(grad, *saved, None, ctx.bits, table),)
 
 
 # y[i] = x[i] @ stack[experts[i]].T + bias[experts[i]], where `experts` is sorted.
 low_bit_experts = define(
-    f"low_bit_experts(Tensor x, Tensor experts, {PLANES_SCHEMA}, Tensor? bias, int bits) -> Tensor",
+    f"low_bit_experts(Tensor x, Tensor experts, {PLANES_SCHEMA}, Tensor? bias, {CODING_SCHEMA}) -> Tensor",
     _linear,
-    save=_save,
+    save=save_matrix,
     backward=_backward,
 )
 _linear_backward = define(
-    f"low_bit_experts_backward(Tensor grad, Tensor experts, {PLANES_SCHEMA}, int bits) -> Tensor",
+    f"low_bit_experts_backward(Tensor grad, Tensor experts, {PLANES_SCHEMA}, {CODING_SCHEMA}) -> Tensor",
     _input_gradient,
-    save=_save,
+    save=save_matrix,
     backward=_second_backward,
 )

@@ -38,6 +38,8 @@ class Weights(NamedTuple):
     bias: Tensor | None = None
     bits: int = 0
     adapter: Adapter | None = None
+    table: Tensor | None = None
+    """Those of a launch's matrices must be equal: it reads only the first."""
 
 
 class FusedNorm(NamedTuple):

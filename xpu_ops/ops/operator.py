@@ -83,8 +83,9 @@ def define(
 ) -> Callable[..., Any]:
     """Registers torch.ops.xpu_ops.<name> and returns the function to call it by.
 
-    The schema lists its tensors first. The fake kernel is `body` with a launch that does nothing, so its shapes and
-    strides are the real ones. `save(ctx, inputs, output)` and `backward(ctx, *grads)` are as in
+    The schema lists its tensors first, but for one with the default None, which must be of the same kind as another and
+    has no gradient. The fake kernel is `body` with a launch that does nothing, so its shapes and strides are the real
+    ones. `save(ctx, inputs, output)` and `backward(ctx, *grads)` are as in
     torch.library.register_autograd, except that `backward` may leave out trailing Nones.
 
     An op may change the arguments that its schema marks as `Tensor(a!)`. It then has no `backward`. Calls that
@@ -117,7 +118,7 @@ class _Operator:
     def __init__(self, schema: str, body: Body) -> None:
         signature, _, results = schema.partition("->")
         self.name, _, parameters = signature.partition("(")
-        marks = re.findall(r"Tensor(\(\w+!\))?", parameters)
+        marks = re.findall(r"Tensor(\(\w+!\))?(?!\? \w+=None)", parameters)
         self.body, self.tensor_count = body, len(marks)
         self.changed = [position for position, mark in enumerate(marks) if mark]
         self.can_jit_trace = "?" not in results and not self.changed

@@ -83,7 +83,7 @@ class LowBitExperts(nn.Module):
     def _project(self, key: str, x: Tensor, experts: Tensor) -> Tensor:
         stack, bias = self.stacks().get(key), bias_of(self, key)
         if stack is not None and key in private.parameters_of(self):
-            return low_bit_experts(x, experts, stack.codes, stack.scales, stack.zeros, stack.offsets, bias, stack.bits)
+            return low_bit_experts(x, experts, *stack.planes, bias, stack.bits, stack.table)
         weight = getattr(self, key)  # in floating point, or parametrized
         runs = x.split(torch.bincount(experts, minlength=len(weight)).tolist())
         matrices = (weight.mT if self.is_transposed else weight).unbind()

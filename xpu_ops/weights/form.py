@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.experts import check_stack
-from ..ops.low_bit import BLOCK, GROUP_STEP, Planes, check_planes, low_bit_embedding
+from ..ops.low_bit import BLOCK, GROUP_STEP, Coding, Planes, check_planes, low_bit_embedding
 
 # Weights that are converted at once. The CPU's stay in its cache; a GPU's hide the cost of each launch.
 _CPU_PIECE, _GPU_PIECE = 1 << 18, 1 << 24
@@ -18,9 +18,14 @@ class LowBitMatrix(nn.Module):
 
     - `codes`, uint8 [N, K * bits / 8], are unsigned. At 4 bits, byte j of each block of 32 weights holds weight j in
       its low half and weight j + 16 in its high one.
+    - At 5 and 6 bits, a row starts with the low four bits of its codes in that layout. The high bits follow, in 4 or 8
+      bytes for each block: byte j of each four has those of weights j, j + 4 and so on, from its low end. 5 bits need
+      K to be a multiple of 128, and g of 32. 6 bits need K to be a multiple of 64, g = 16, and no zeros or offsets.
     - `scales` [N, K / g] are signed, in float16 or bfloat16.
     - At most one of `zeros` and `offsets`, which are like the scales. A weight is `(code - zero) * scale`, or
       `code * scale + offset`. With neither, the zero is 2^(bits - 1).
+    - In their place, 4-bit codes may have a `table` [16] of the scales' dtype. A weight is then `table[code] * scale`,
+      and g is 16 or a multiple of 32.
     - `order`, int32 [K], is optional: stored column j is the matrix's column `order[j]`.
 
     It is a module so that tied layers, which share one, stay tied on any device. A cast changes only `dtype`, the type
@@ -32,6 +37,7 @@ class LowBitMatrix(nn.Module):
     zeros: Tensor | None
     offsets: Tensor | None
     order: Tensor | None
+    table: Tensor | None
 
     def __init__(
         self,
@@ -42,28 +48,33 @@ class LowBitMatrix(nn.Module):
         zeros: Tensor | None = None,
         offsets: Tensor | None = None,
         order: Tensor | None = None,
+        table: Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.shape = torch.Size(self._checked_shape((codes, scales, zeros, offsets), order, bits))
+        self.shape = torch.Size(self._checked_shape((codes, scales, zeros, offsets), order, Coding(bits, table)))
         self.bits, self.dtype = bits, scales.dtype
         if zeros is not None and bool((zeros == middle(bits)).all()):
             zeros = None
         if order is not None and bool((order.diff() == 1).all()):
             order = None
-        planes = {"codes": codes, "scales": scales, "zeros": zeros, "offsets": offsets, "order": order}
+        planes = {"codes": codes, "scales": scales, "zeros": zeros, "offsets": offsets, "order": order, "table": table}
         for name, plane in planes.items():
             self.register_buffer(name, plane if plane is None else plane.contiguous())
 
     @staticmethod
-    def _checked_shape(planes: Planes, order: Tensor | None, bits: int) -> tuple[int, ...]:
-        return check_planes("LowBitMatrix", planes, order, bits)
+    def _checked_shape(planes: Planes, order: Tensor | None, coding: Coding) -> tuple[int, ...]:
+        return check_planes("LowBitMatrix", planes, order, coding)
+
+    @property
+    def planes(self) -> Planes:
+        return self.codes, self.scales, self.zeros, self.offsets
 
     @property
     def group_size(self) -> int:
         return self.shape[-1] // self.scales.shape[-1]
 
     def rows(self, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        y = low_bit_embedding(ids, self.codes, self.scales, self.zeros, self.offsets, self.bits, dtype or self.dtype)
+        y = low_bit_embedding(ids, *self.planes, self.bits, dtype or self.dtype, self.table)
         return y if self.order is None else y.index_select(-1, self.order.argsort())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -75,7 +86,30 @@ class LowBitMatrix(nn.Module):
 
     def extra_repr(self) -> str:
         extras = [f"with {name}" for name in ("zeros", "offsets", "order") if getattr(self, name) is not None]
+        extras += ["with a table"] * (self.table is not None)
         return ", ".join([f"{self.bits} bits in groups of {self.group_size}", *extras])
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "table"):  # a pickle of format 2
+            self.register_buffer("table", None)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        """Format 2 has codes of 5 and 6 bits in 8."""
+        codes = state_dict.get(f"{prefix}codes")
+        if self.bits in (5, 6) and codes is not None and (codes.dtype, codes.shape) == (torch.uint8, self.shape):
+            least = self.raised_in_bytes
+            if codes.numel() and least <= int(codes.min()) and int(codes.max()) < least + (1 << self.bits):
+                narrow = by_pieces(
+                    lambda rows: {"codes": pack(rows - least, self.bits)}, codes.flatten(0, -2), codes.device
+                )
+                state_dict[f"{prefix}codes"] = narrow["codes"].view(self.codes.shape)
+        super()._load_from_state_dict(state_dict, prefix, *others)
+
+    @property
+    def raised_in_bytes(self) -> int:
+        """What its codes gain as 8-bit ones, beside the same scales and zeros or offsets."""
+        return middle(8) - middle(self.bits) if self.zeros is None and self.offsets is None else 0
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def move(plane: Tensor) -> Tensor:
@@ -93,13 +127,16 @@ class LowBitMatrix(nn.Module):
 
 
 class LowBitStack(LowBitMatrix):
-    """The matrices of a layer's experts, [E, N, K]. Each plane has a leading axis of experts. There is no `order`."""
+    """The matrices of a layer's experts, [E, N, K]. Each plane has a leading axis of experts. There is no `order`.
+
+    They all share one `table`.
+    """
 
     @staticmethod
-    def _checked_shape(planes: Planes, order: Tensor | None, bits: int) -> tuple[int, ...]:
+    def _checked_shape(planes: Planes, order: Tensor | None, coding: Coding) -> tuple[int, ...]:
         if order is not None:
             raise ValueError("LowBitStack: expected columns in their own order")
-        return check_stack("LowBitStack", planes, bits)
+        return check_stack("LowBitStack", planes, coding)
 
     @classmethod
     def of(cls, parts: Iterable[LowBitMatrix], experts: int, rows: int) -> "LowBitStack":
@@ -108,23 +145,26 @@ class LowBitStack(LowBitMatrix):
         first = 0
         for part in parts:
             for name, piece in part.named_buffers():
+                if name == "table":
+                    continue
                 if name not in planes:  # only zeros may be missing from some parts
                     planes[name] = piece.new_full((experts * rows, piece.shape[1]), middle(part.bits))
                 planes[name][first : first + len(piece)] = piece
             first += part.shape[0]
-        return cls(part.bits, **{name: plane.unflatten(0, (experts, rows)) for name, plane in planes.items()})
+        planes = {name: plane.unflatten(0, (experts, rows)) for name, plane in planes.items()}
+        return cls(part.bits, **planes, table=part.table)
 
     def part(self, expert: int, rows: slice = slice(None)) -> LowBitMatrix:
         """Shares the stack's memory."""
         part = LowBitMatrix(self.bits, self.codes[expert, rows], self.scales[expert, rows])
         for name, plane in self.named_buffers():  # with its zeros, even if they are all the implied one
-            setattr(part, name, plane[expert, rows])
+            setattr(part, name, plane if name == "table" else plane[expert, rows])
         return part
 
     def rows(self, ids: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Rows are numbered through all experts."""
-        planes = (x if x is None else x.flatten(0, 1) for x in (self.codes, self.scales, self.zeros, self.offsets))
-        return low_bit_embedding(ids, *planes, self.bits, dtype or self.dtype)
+        planes = (x if x is None else x.flatten(0, 1) for x in self.planes)
+        return low_bit_embedding(ids, *planes, self.bits, dtype or self.dtype, self.table)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         experts, rows, _ = self.shape
@@ -151,15 +191,29 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     """uint8 [N, K], with a code in each byte, as the plane."""
     if bits == 8:
         return codes
-    halves = codes.unflatten(1, (-1, 2, BLOCK // 2))
-    return (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1)
+    halves = (codes if bits == 4 else codes & 15).unflatten(1, (-1, 2, BLOCK // 2))
+    nibbles = (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1)
+    if bits == 4:
+        return nibbles
+    shifts = _high_shifts(bits, codes.device)
+    highs = (codes >> 4).unflatten(1, (-1, len(shifts), 4)) << shifts
+    return torch.cat((nibbles, highs.sum(2, dtype=torch.uint8).flatten(1)), 1)
 
 
 def unpack(plane: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return plane
-    blocks = plane.unflatten(1, (-1, BLOCK // 2))
-    return torch.cat((blocks & 15, blocks >> 4), 2).flatten(1)
+    end = plane.shape[1] * 4 // bits
+    blocks = plane[:, :end].unflatten(1, (-1, BLOCK // 2))
+    codes = torch.cat((blocks & 15, blocks >> 4), 2).flatten(1)
+    if bits == 4:
+        return codes
+    highs = plane[:, end:].unflatten(1, (-1, 1, 4)) >> _high_shifts(bits, plane.device)
+    return codes | (highs.flatten(1) & (1 << bits - 4) - 1) << 4
+
+
+def _high_shifts(bits: int, device: torch.device) -> Tensor:
+    return torch.arange(0, 8, bits - 4, dtype=torch.uint8, device=device)[:, None]
 
 
 def row_pieces(rows: int, columns: int, device: torch.device) -> Iterator[slice]:

@@ -39,9 +39,7 @@ class LowBitLinear(LowBitLayer, nn.Linear):  # type: ignore[override]
         matrix, kind = self.matrix, input.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             input = input.to(torch.get_autocast_dtype(kind))
-        return low_bit_linear(
-            input, matrix.codes, matrix.scales, matrix.zeros, matrix.offsets, matrix.order, self.bias, matrix.bits
-        )
+        return low_bit_linear(input, *matrix.planes, matrix.order, self.bias, matrix.bits, matrix.table)
 
 
 class LowBitEmbedding(LowBitLayer, nn.Embedding):  # type: ignore[override]

@@ -59,7 +59,7 @@ def _embedding(fuser: Fuser, node: Embed) -> Place:
     table, ids = node.table, fuser.dense(node.ids, torch.int32, torch.int64)
     y = Place.new(node.dtype, node.ids.size, node.width // node.ids.size)
     if table.bits:
-        fuser.add("dequantize", table.weight, table.scales, table.zeros, table.offsets, ids, y, table.bits)
+        fuser.add("dequantize", table.weight, table.scales, table.zeros, table.offsets, ids, y, table.bits, table.table)
     else:
         fuser.add("embedding", table.weight, ids, y, 0, len(table.weight), 1.0)
     return y
@@ -131,7 +131,8 @@ def input_of(fuser: Fuser, source: View, is_low_bit: bool, order: Any = None) ->
 def _rows(fuser: Fuser, outputs: Any) -> Weights:
     """The part of a linear layer that gives these outputs."""
     linear, rows = outputs.node, slice(outputs.offset, outputs.offset + outputs.size)
-    planes = {name: x[rows] for name, x in linear.matrix._asdict().items() if isinstance(x, torch.Tensor)}
+    fields = linear.matrix._asdict().items()
+    planes = {name: x[rows] for name, x in fields if isinstance(x, torch.Tensor) and name != "table"}
     if (low := linear.adapter) is None:
         return linear.matrix._replace(**planes)
     inputs: Any = fuser.dense(low.inputs, torch.float32)

@@ -15,9 +15,11 @@ from .values import BATCH_SIZE, Large, StandIns
 NOT_RUN = ("aten::linear", "aten::embedding", "aten::matmul", "aten::mm")  # besides our own
 
 
-def _low_bit(values: StandIns, codes: Tensor, scales: Tensor, zeros: Any, offsets: Any, bits: int, **_: Any) -> Weights:
-    codes, scales, zeros, offsets = map(values.weight, (codes, scales, zeros, offsets))
-    return Weights(codes, scales, zeros, offsets, None, bits)
+def _low_bit(
+    values: StandIns, codes: Tensor, scales: Tensor, zeros: Any, offsets: Any, bits: int, table: Any = None, **_: Any
+) -> Weights:
+    codes, scales, zeros, offsets, table = map(values.weight, (codes, scales, zeros, offsets, table))
+    return Weights(codes, scales, zeros, offsets, None, bits, table=table)
 
 
 def _embed(values: StandIns, ids: Tensor, table: Weights, width: int, dtype: torch.dtype) -> Tensor:

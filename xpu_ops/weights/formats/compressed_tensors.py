@@ -122,15 +122,26 @@ def obstacle(matrix: LowBitMatrix) -> str | None:
         return "its groups have offsets, as GGUF's Q4_1, Q5_1, Q4_K and Q5_K do"
     if matrix.order is not None:
         return "its columns are in an order of their own (desc_act), which the library no longer reads"
+    if matrix.table is not None and not torch.equal(matrix.table, matrix.table.round().clamp(-128, 127)):
+        return "its codes stand for values that are no 8-bit integers"
     return None
+
+
+def saved_bits(matrix: LowBitMatrix) -> int:
+    """Codes with high bits or a table are saved as 8-bit ones."""
+    return 4 if matrix.bits == 4 and matrix.table is None else 8
 
 
 def tensors_of(matrix: LowBitMatrix, is_packed: bool) -> dict[str, Tensor]:
     """On the CPU."""
-    bits = matrix.bits
+    bits = saved_bits(matrix)
 
     def convert(plane: Tensor) -> dict[str, Tensor]:
-        codes = unpack(plane, bits)
+        codes = unpack(plane, matrix.bits)
+        if matrix.table is not None:
+            codes = (matrix.table.to(CPU, torch.int16) + middle(8)).to(torch.uint8)[codes.int()]
+        elif matrix.bits != bits:
+            codes += matrix.raised_in_bytes
         return {"weight_packed": words_of(codes, bits)} if is_packed else {"weight": _signed(codes, bits)}
 
     tensors = {**by_pieces(convert, matrix.codes, CPU), "weight_scale": matrix.scales.to(CPU, copy=True)}
@@ -154,7 +165,7 @@ def settings_of(matrices: Mapping[str, LowBitMatrix], unpacked: Container[str]) 
         kind = _BYTES if name in unpacked else _PACKED
         group_size = matrix.group_size if matrix.scales.shape[-1] > 1 else None
         is_pattern = name.startswith("re:")  # transformers takes the group that has patterns for the experts'
-        targets.setdefault((kind, matrix.bits, group_size, matrix.zeros is None, is_pattern), []).append(name)
+        targets.setdefault((kind, saved_bits(matrix), group_size, matrix.zeros is None, is_pattern), []).append(name)
     groups = [
         {
             "targets": names,
