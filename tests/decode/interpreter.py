@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from xpu_ops.decode import graph as g
+from xpu_ops.weights.form import unpack
 
 _IN_TORCH = "add sub mul div eq ne lt le abs exp expm1 floor trunc log log1p rsqrt sqrt sigmoid tanh"
 MAPS = {name: getattr(torch, name) for name in _IN_TORCH.split()} | {
@@ -49,13 +50,13 @@ def values_of(weights, rows=slice(None)):
     codes = exact(weights.weight[rows])
     if not weights.bits:
         return codes
-    if weights.bits == 4:
-        blocks = codes.unflatten(-1, (-1, 16))
-        codes = torch.cat([blocks % 16, blocks // 16], -1).flatten(-2)
+    codes = unpack(codes.byte().reshape(-1, codes.shape[-1]), weights.bits).double().view(*codes.shape[:-1], -1)
 
     def spread(plane):
         return exact(plane[rows]).repeat_interleave(codes.shape[-1] // plane.shape[-1], -1)
 
+    if weights.table is not None:
+        return exact(weights.table)[codes.long()] * spread(weights.scales)
     if weights.offsets is not None:
         return codes * spread(weights.scales) + spread(weights.offsets)
     return (codes - (2 ** (weights.bits - 1) if weights.zeros is None else spread(weights.zeros))) * spread(

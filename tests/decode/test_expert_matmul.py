@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.decode.test_matmul import matrix
 from tests.support import as_gpu, each_float, same_bits
+from tests.weights.support import each_other_form
 from xpu_ops.ops.expert_matmul import Choice, ExpertGate, Router, SharedExpert, Stack
 from xpu_ops.ops.matmul import FusedNorm, Weights
 from xpu_ops.runtime import devices
@@ -30,7 +31,7 @@ def stacked(experts, rows, length, dtype, device, is_transposed=False, **form):
     planes = [None if plane is None else plane.unflatten(0, (experts, rows)) for plane in flat[:5]]
     if is_transposed:
         planes[0] = planes[0].mT.contiguous()
-    weights = Weights(*planes, flat.bits)
+    weights = Weights(*planes, flat.bits, table=flat.table)
     biases = torch.zeros(experts, rows) if flat.bias is None else weights.bias
     return Stack(weights, is_transposed), exact.view(experts, rows, length), exactly(biases)
 
@@ -155,6 +156,15 @@ def test_each_kernel(form, dtype, device, mapping):
     check_down((1, 2, 3, 32, 32), dtype, device, **form)
 
 
+@each_float
+@each_other_form
+def test_high_bits_and_tables(form, dtype, device, mapping):
+    check_up((2, 3, 5, 40, 2432), dtype, device, shared=True, normed=True, **form)
+    check_up((1, 2, 3, 24, 128), dtype, device, CLAMPED, bias=True, **form)
+    check_down((2, 3, 5, 40, 640), dtype, device, shared=True, normed=True, bias=True, **form)
+    check_down((1, 1, 3, 32, 128), dtype, device, **form)
+
+
 @settings(max_examples=60)
 @given(
     sizes=st.tuples(st.integers(1, 3), st.integers(1, 6), st.integers(6, 9), st.integers(1, 50), st.integers(1, 50)),
@@ -178,7 +188,7 @@ def test_any_dense_shape(device, mapping, sizes, stretch, gate, options):
         {
             "bits": st.sampled_from([4, 8]),
             "group": st.sampled_from([16, 32, 48, 96]),
-            "shifts": st.sampled_from([None, "zeros", "offsets"]),
+            "shift": st.sampled_from([None, "zeros", "offsets"]),
             "scale_dtype": st.sampled_from([torch.float16, BF16]),
             **dict.fromkeys(["shared", "normed", "bias"], st.booleans()),
         }

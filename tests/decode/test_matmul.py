@@ -6,16 +6,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import as_gpu, count_launches, each_float, same_bits
-from tests.weights.support import packed_with_values
+from tests.weights.support import each_other_form, packed_with_values, random_table
 from xpu_ops.ops.fused_linear import fused_linear
 from xpu_ops.ops.matmul import Adapter, Epilogue, FusedNorm, Weights, matmul
 from xpu_ops.runtime import devices
 from xpu_ops.tools import formulas
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+BF16 = torch.bfloat16
 
 
-def matrix(outputs, length, dtype, device, bits=0, group=32, shifts=None, scale_dtype=torch.float16, bias=False):
+def matrix(
+    outputs, length, dtype, device, bits=0, group=32, shift=None, scale_dtype=torch.float16, bias=False, has_table=False
+):
     """A random matrix, and its weights in float64."""
     bias = torch.randn(outputs).to(device, dtype) if bias else None
     if not bits:
@@ -23,11 +26,12 @@ def matrix(outputs, length, dtype, device, bits=0, group=32, shifts=None, scale_
         return Weights(weight.to(device), bias=bias), weight.double()
     codes = torch.randint(1 << bits, (outputs, length), dtype=torch.uint8)
     scales = (torch.randn(outputs, length // group) / 2 ** (bits - 2) / length**0.5).to(scale_dtype)
-    zeros = torch.randint(1 << bits, scales.shape).to(scale_dtype) if shifts == "zeros" else None
-    offsets = (-scales * 2 ** (bits - 1) * torch.rand(scales.shape)).to(scale_dtype) if shifts == "offsets" else None
-    codes, exact = packed_with_values(codes, bits, group, scales, zeros, offsets)
+    zeros = torch.randint(1 << bits, scales.shape).to(scale_dtype) if shift == "zeros" else None
+    offsets = (-scales * 2 ** (bits - 1) * torch.rand(scales.shape)).to(scale_dtype) if shift == "offsets" else None
+    table = random_table(scale_dtype) if has_table else None
+    codes, exact = packed_with_values(codes, bits, group, scales, zeros, offsets, table)
     planes = [None if plane is None else plane.to(device) for plane in (codes, scales, zeros, offsets)]
-    return Weights(*planes, bias, bits), exact
+    return Weights(*planes, bias, bits, table=table.to(device) if has_table else None), exact
 
 
 def adapted(made, rows, rank, dtype):
@@ -83,6 +87,33 @@ def test_each_kernel(rows, bits, dtype, device, mapping):
     check(halves, rows, dtype, device, normed=True, activation="silu")
 
 
+@each_float
+@each_other_form
+@pytest.mark.parametrize("rows", [1, 3])
+def test_high_bits_and_tables(rows, form, dtype, device, mapping):
+    qkv = [matrix(n, 2432, dtype, device, bias=True, **form) for n in (40, 9, 5)]
+    check(qkv, rows, dtype, device, normed=True)
+    check([matrix(3, 128, dtype, device, **form)], rows, dtype, device, scale=0.3, residual=True)
+    halves = [matrix(19, 8320, dtype, device, **form) for _ in range(2)]
+    check(halves, rows, dtype, device, normed=True, activation="silu")
+
+
+def test_codes_that_no_kernel_reads_are_refused(device):
+    plain, exact = matrix(4, 128, BF16, device, 4, shift="zeros")
+    six = matrix(4, 128, BF16, device, 6, 16)[0]
+    shifted = torch.cat((six.scales.flatten(), six.scales[0]))[1:33].view(4, 8)
+    for weights, message in (
+        (plain._replace(bits=7), "codes of 4, 5, 6 or 8 bits"),
+        (plain._replace(table=plain.scales.flatten()), "a table only beside 4-bit codes with no zeros"),
+        (plain._replace(zeros=None, table=plain.scales[0]), r"the table to be float16 \[16\]"),
+        (matrix(4, 128, BF16, device, 5, 16)[0], "5-bit rows"),
+        (matrix(4, 128, BF16, device, 6, 32)[0], "6-bit rows"),
+        (six._replace(scales=shifted), "scales that start at a multiple of 4 bytes"),
+    ):
+        with pytest.raises(ValueError, match=f"matmul: expected {message}"):
+            check([(weights, exact)], 1, BF16, device)
+
+
 @given(
     rows=st.integers(1, 8),
     outputs=st.lists(st.integers(1, 70), min_size=1, max_size=3),
@@ -104,13 +135,13 @@ def test_any_dense_shape(device, mapping, rows, outputs, length, stretch, activa
     bits=st.sampled_from([4, 8]),
     group=st.sampled_from([16, 32, 48, 128, 0]),
     blocks=st.integers(1, 12),
-    shifts=st.sampled_from([None, "zeros", "offsets"]),
+    shift=st.sampled_from([None, "zeros", "offsets"]),
     scale_dtype=st.sampled_from([torch.float16, torch.bfloat16]),
 )
-def test_any_low_bit_form(device, mapping, rows, bits, group, blocks, shifts, scale_dtype):
+def test_any_low_bit_form(device, mapping, rows, bits, group, blocks, shift, scale_dtype):
     torch.manual_seed(blocks)
     length = 384 * blocks
-    made = [matrix(n, length, torch.bfloat16, device, bits, group or length, shifts, scale_dtype) for n in (13, 32)]
+    made = [matrix(n, length, torch.bfloat16, device, bits, group or length, shift, scale_dtype) for n in (13, 32)]
     check(made, rows, torch.bfloat16, device, normed=blocks % 2)
 
 

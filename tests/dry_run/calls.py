@@ -7,6 +7,7 @@ import torch
 
 import xpu_ops
 from tests.dry_run import kernels_calls, recurrent_calls, weights_calls
+from tests.dry_run.weights_calls import CODINGS, coded
 from tests.support import CPU, FLOATS
 from xpu_ops.decode.fuse.records import Afterwards, RowNorm
 from xpu_ops.decode.sampler import Progress, Rules, Sampler
@@ -72,16 +73,15 @@ def tvd():
 
 
 def dequantize():
-    codes, scales = torch.zeros(4, WIDE // 2, dtype=torch.uint8), torch.ones(4, 2, dtype=torch.float16)
-    for dtype in FLOATS:
-        low_bit_embedding(torch.tensor([1]), codes, scales, None, None, 4, dtype)
+    for dtype, coding in itertools.product(FLOATS, CODINGS):
+        matrix = coded((4,), 2 * WIDE, *coding)
+        low_bit_embedding(torch.tensor([1]), *matrix[:4], matrix.bits, dtype, matrix.table)
 
 
 def matmuls():
-    for dtype, rows, length, bits in itertools.product(FLOATS, (1, 5), (WIDE, 1 << 16), (0, 4, 8)):
+    for dtype, rows, length, coding in itertools.product(FLOATS, (1, 5), (2 * WIDE, 1 << 16), (None, *CODINGS)):
         x, y = torch.ones(rows, length, dtype=dtype), torch.empty(rows, 8, dtype=dtype)
-        codes, scales = torch.zeros(8, length * bits // 8, dtype=torch.uint8), torch.ones(8, length // 32).half()
-        matrix = Weights(codes, scales, bits=bits) if bits else Weights(torch.ones(8, length, dtype=dtype))
+        matrix = coded((8,), length, *coding) if coding else Weights(torch.ones(8, length, dtype=dtype))
         matmul(devices.launch, x, [matrix], y)
 
 

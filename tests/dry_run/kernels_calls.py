@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from tests.dry_run.weights_calls import CODINGS, coded
 from tests.support import FLOATS
 from xpu_ops.ops.expert_matmul import Choice, ExpertGate, Router, Stack
 from xpu_ops.ops.matmul import Weights
@@ -12,10 +13,10 @@ from xpu_ops.runtime import devices
 
 def experts():
     choice = Choice(torch.zeros(1, 2, dtype=torch.int32), torch.ones(1, 2))
-    for dtype, (bits, is_transposed) in itertools.product(FLOATS, ((0, False), (0, True), (4, False), (8, False))):
-        codes, scales = torch.zeros(3, 64, 8 * bits, dtype=torch.uint8), torch.ones(3, 64, 2).half()
-        weights = Weights(codes, scales, bits=bits) if bits else Weights(torch.ones(3, 64, 64, dtype=dtype))
-        x, h, stack = torch.ones(1, 64, dtype=dtype), torch.ones(1, 2, 64, dtype=dtype), Stack(weights, is_transposed)
+    for dtype, coding in itertools.product(FLOATS, ("dense", "transposed", *CODINGS)):
+        weights = coded((3, 128), 128, *coding) if coding in CODINGS else Weights(torch.ones(3, 128, 128, dtype=dtype))
+        x, h = torch.ones(1, 128, dtype=dtype), torch.ones(1, 2, 128, dtype=dtype)
+        stack = Stack(weights, coding == "transposed")
         devices.launch("experts_up", x, h, stack, choice, Router(x[:, :3]), ExpertGate("silu", False), None, ())
         devices.launch("experts_down", h, x, stack, choice, None, 1.0, None)
 

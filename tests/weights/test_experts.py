@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 
 import xpu_ops
 from tests.hf.tiny import tiny_model, tokens
-from tests.weights.support import assert_same_state, random_matrix
+from tests.weights.support import assert_same_state, each_other_form, random_matrix
 from tests.weights.test_quantize import GREEDY, assert_close, left_out, stock_twin
 from xpu_ops.hf.experts import is_experts, stacks_of
 from xpu_ops.ops import experts as ops
@@ -29,13 +29,11 @@ FAMILIES = {
 }
 
 
-def random_stack(experts, rows, columns, bits, shift=None):
-    matrices, values = zip(*(random_matrix(rows, columns, bits, shift=shift) for _ in range(experts)), strict=True)
+def random_stack(experts, rows, columns, bits, shift=None, **form):
+    matrices, values = zip(
+        *(random_matrix(rows, columns, bits, shift=shift, **form) for _ in range(experts)), strict=True
+    )
     return LowBitStack.of(matrices, experts, rows), torch.stack(values)
-
-
-def planes_of(stack):
-    return stack.codes, stack.scales, stack.zeros, stack.offsets
 
 
 def experts_in(model):
@@ -68,23 +66,35 @@ def test_the_op_and_its_gradients(device, path, mapping, dtype, bits, shift, row
     grad, exact = torch.randn(109, rows).to(dtype), [x.double().requires_grad_() for x in inputs]
     expected = ((exact[0] @ values.mT) + exact[1][:, None])[experts, torch.arange(109)]
     x, bias = leaves = [x.to(device).requires_grad_() for x in inputs]
-    y = ops.low_bit_experts(x, experts.to(device), *planes_of(stack.to(device)), bias if has_bias else None, bits)
+    y = ops.low_bit_experts(x, experts.to(device), *stack.to(device).planes, bias if has_bias else None, bits)
     ours = [y, *torch.autograd.grad(y, leaves[: 1 + has_bias], grad.to(device))]
     for got, want in zip(ours, [expected, *torch.autograd.grad(expected, exact, grad.double())], strict=False):
         assert got.dtype == dtype
         assert (got.cpu() - want).abs().max() <= 8 * torch.finfo(dtype).eps * want.abs().mean() + 1e-4
 
 
+@each_other_form
+def test_high_bits_and_tables(device, path, mapping, form):
+    stack, values = random_stack(4, 136, 128, **form)
+    experts, x = torch.tensor([0] * 12 + [2] + [3] * 9), torch.randn(22, 128, device=device, requires_grad=True)
+    y = ops.low_bit_experts(x, experts.to(device), *stack.to(device).planes, None, stack.bits, stack.table)
+    y.backward(y.detach())
+    expected = values[experts] @ x.detach().cpu().double()[..., None]
+    assert_close(y.cpu(), expected[..., 0].float())
+    assert_close(x.grad.cpu(), (values[experts].mT @ expected)[..., 0].float())
+    assert torch.equal(stack.part(2, slice(3, 9)).dequantize(torch.float32).cpu(), values[2, 3:9].float())
+
+
 def test_only_chosen_experts_are_dequantised(device, mapping):
     stack, values = random_stack(4, 9, 96, 4)
     experts, band = torch.tensor([1, 1, 3], device=device), torch.full((4, 5, 96), 7.0, device=device)
-    devices.launch("dequantize_experts", *planes_of(stack.to(device)), experts, ops._starts(experts, 4), band, 4, 2)
+    devices.launch("dequantize_experts", *stack.to(device).planes, experts, ops._starts(experts, 4), band, 4, None, 2)
     assert torch.equal(band[1::2].cpu(), values[1::2, 2:7].float()) and (band[::2] == 7).all()
 
 
 @pytest.mark.parametrize("experts", [[-1, 0], [0, 3]])
 def test_an_expert_out_of_range(device, path, experts):
-    planes, x = planes_of(random_stack(3, 8, 32, 4)[0].to(device)), torch.ones(2, 32, device=device).bfloat16()
+    planes, x = random_stack(3, 8, 32, 4)[0].to(device).planes, torch.ones(2, 32, device=device).bfloat16()
     with pytest.raises(IndexError, match=rf"in \[0, 3\), got {sum(experts)}"):
         ops.low_bit_experts(x, torch.tensor(experts, device=device), *planes, None, 4).cpu()
         xpu_ops.embedding(torch.tensor([0], device=device), x)  # a GPU reports it at the next call
@@ -92,7 +102,7 @@ def test_an_expert_out_of_range(device, path, experts):
 
 
 def test_the_op_is_registered_and_checks_its_arguments(device):
-    planes, experts = planes_of(random_stack(3, 8, 32, 4)[0].to(device)), torch.tensor([0, 2], device=device)
+    planes, experts = random_stack(3, 8, 32, 4)[0].to(device).planes, torch.tensor([0, 2], device=device)
     x, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 32), (3, 8)))
     torch.library.opcheck(torch.ops.xpu_ops.low_bit_experts, (x, experts, *planes, bias, 4))
     assert ops.low_bit_experts(x[:0], experts[:0], *planes, bias, 4).shape == (0, 8)

@@ -14,12 +14,8 @@ from xpu_ops.ops.low_bit import low_bit_embedding, low_bit_linear
 SHIFTS = (None, "zeros", "offsets")
 
 
-def planes(matrix):
-    return matrix.codes, matrix.scales, matrix.zeros, matrix.offsets
-
-
 def linear(x, matrix, bias=None):
-    return low_bit_linear(x, *planes(matrix), matrix.order, bias, matrix.bits)
+    return low_bit_linear(x, *matrix.planes, matrix.order, bias, matrix.bits, matrix.table)
 
 
 @each_float
@@ -123,14 +119,14 @@ def test_the_backward_keeps_only_the_planes_and_has_a_derivative(device):
 def test_opcheck(device):
     matrix = random_matrix(40, 64, 4, shift="zeros", is_ordered=True)[0].to(device)
     x, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 5, 64), (40,)))
-    torch.library.opcheck(torch.ops.xpu_ops.low_bit_linear.default, (x, *planes(matrix), matrix.order, bias, 4))
+    torch.library.opcheck(torch.ops.xpu_ops.low_bit_linear.default, (x, *matrix.planes, matrix.order, bias, 4))
     ids = torch.tensor([[3, 1]], device=device)
-    torch.library.opcheck(torch.ops.xpu_ops.low_bit_embedding.default, (ids, *planes(matrix), 4, torch.float32))
+    torch.library.opcheck(torch.ops.xpu_ops.low_bit_embedding.default, (ids, *matrix.planes, 4, torch.float32))
 
 
 def test_bad_arguments_are_named(device):
     matrix = random_matrix(8, 64, 4, shift="zeros")[0].to(device)
-    codes, scales, zeros, _ = planes(matrix)
+    codes, scales, zeros, _ = matrix.planes
     x, ids = torch.randn(2, 64, device=device), torch.zeros(2, dtype=torch.int64, device=device)
     good = {"x": x, "codes": codes, "scales": scales, "zeros": zeros, "offsets": None, "order": None, "bias": None}
     for change, error, message in (
@@ -146,5 +142,5 @@ def test_bad_arguments_are_named(device):
     ):
         with pytest.raises(error, match=f"low_bit_linear: expected {message}"):
             low_bit_linear(*(good | change).values(), 4)
-    with pytest.raises(ValueError, match="low_bit_embedding: expected 4 or 8 bits, got 3"):
-        low_bit_embedding(ids, *planes(matrix), 3, torch.float32)
+    with pytest.raises(ValueError, match="low_bit_embedding: expected 4, 5, 6 or 8 bits, got 3"):
+        low_bit_embedding(ids, *matrix.planes, 3, torch.float32)
