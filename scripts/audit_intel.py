@@ -86,6 +86,13 @@ class Kernel:
         block = re.match(r"matmul::Matmul<.*Codes<4>, matmul::Block<1, (\d+), (\d+)>", self.name)
         return int(block[1]) * int(block[2]) * 2 * WIDE_BYTES if block and self.is_wide else 0
 
+    @property
+    def high_bytes(self) -> int:
+        """Of 5- or 6-bit codes' high bits in one pass of the main loop: for four rows, a block's or one word."""
+        if not (bits := re.search(r"Codes<([56])>", self.name)):
+            return 0
+        return 4 * (4 if "Block<8," in self.name else 4 * (int(bits[1]) - 4))
+
     def for_target(self, target: Target) -> bytes:
         """The module as the launcher hands it to the driver."""
         module = Module.parse(self.image.read_bytes())
@@ -128,7 +135,7 @@ def judge(kernel: Kernel, target: Target, code: Code | str) -> tuple[str, list[s
     line = f"{kernel.name:72} {target.device:8} {code}"
     if isinstance(code, str):
         return line, [f"does not compile: {code}"]
-    faults = code.faults(kernel.is_wide, by_main_loop=kernel.is_one_long_loop)
+    faults = code.faults(kernel.is_wide, kernel.is_one_long_loop, kernel.high_bytes)
     if (code.local or 0) > kernel.most_local:
         faults.append(f"takes {code.local} bytes of local memory, past {kernel.most_local}")
     if kernel.weights_per_pass:

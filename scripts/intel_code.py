@@ -40,11 +40,12 @@ class Code:
         local = None if description is None else max(map(int, re.findall(r"slm_size: +(\d+)", description)), default=0)
         return cls(simd, *figures, accesses("load"), accesses("store"), *_main_loop(assembly), local)
 
-    def faults(self, is_wide: bool, by_main_loop: bool = False) -> list[str]:
+    def faults(self, is_wide: bool, by_main_loop: bool = False, high_bytes: int = 0) -> list[str]:
+        """`high_bytes` hold the high bits of codes, of which a work-item has too few for a wide access."""
         found = [f"spills {self.spilled} bytes"] * bool(self.spilled)
         found += [f"takes {self.private} bytes of private memory"] * bool(self.private)
         moved = self.loop_loads if by_main_loop else self.loads + self.stores
-        share = sum(width for width in moved if width >= WIDE_BYTES) / max(1, sum(moved))
+        share = sum(width for width in moved if width >= WIDE_BYTES) / max(1, sum(moved) - high_bytes)
         if is_wide and share < LEAST_WIDE_SHARE:
             scope = "main loop's bytes" if by_main_loop else "bytes"
             found.append(f"only {share:.0%} of its {scope} move in wide accesses")

@@ -59,6 +59,7 @@ def test_spills_and_narrow_accesses_are_faults():
     code = Code.read("//.spill size 64\n", wide + "lsc_store.ugm (M1, 8) flat[V2]:a64 V1:d16c32\n" * 8, 8)
     assert (code.loads, code.stores) == ([16], [16] + [2] * 8)
     assert code.faults(True) == ["spills 64 bytes", "only 67% of its bytes move in wide accesses"]
+    assert code.faults(True, high_bytes=8) == ["spills 64 bytes"]
 
 
 def test_the_main_loop_is_the_innermost_with_most_wide_loads():

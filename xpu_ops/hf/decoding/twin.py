@@ -12,6 +12,7 @@ from ...decode.trace.layers import experts_down, experts_up
 from ...decode.trace.tracer import Tracer
 from ...decode.trace.values import address
 from ...runtime import private
+from ...weights.form import LowBitMatrix
 from ..experts import is_experts, stack_obstacle, stacks_of
 from .angles import AngleCall, watch
 from .snapshot import MOST_SCALES
@@ -34,6 +35,9 @@ def twin_of(model: nn.Module, tracer: Tracer, calls: list[AngleCall]) -> Any:
             return tracer.values.constant(values)
         return tracer.values.stand_in(real)
 
+    def of_plane(real: Tensor | None) -> Tensor | None:
+        return None if real is None else tracer.values.stand_in(real)
+
     def of_module(module: nn.Module | None) -> Any:
         if module is not None and id(module) not in made:
             twin = made[id(module)] = object.__new__(type(module))
@@ -42,7 +46,7 @@ def twin_of(model: nn.Module, tracer: Tracer, calls: list[AngleCall]) -> Any:
             vars(twin).pop("forward", None)
             for read, convert in (
                 (private.parameters_of, of_tensor),
-                (private.buffers_of, of_tensor),
+                (private.buffers_of, of_plane if isinstance(module, LowBitMatrix) else of_tensor),
                 (private.children_of, of_module),
             ):
                 read(twin).update({name: convert(value) for name, value in read(module).items()})
