@@ -155,6 +155,7 @@ def _matrices_in(state: Mapping[str, Tensor], layers: dict[str, LowBitLayer]) ->
         own = found.get(layer.matrix, {})
         if not {"codes", "scales"} <= own.keys():
             raise mismatch(name, "is missing from the state_dict")
+        own = own | {"codes": layer.matrix.narrowed(own["codes"])}
         if own["codes"].shape != layer.matrix.codes.shape:
             raise mismatch(name, "has another shape or number of bits")
         matrices[name] = LowBitMatrix(layer.matrix.bits, **own)

@@ -95,16 +95,19 @@ class LowBitMatrix(nn.Module):
             self.register_buffer("table", None)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
-        """Format 2 has codes of 5 and 6 bits in 8."""
-        codes = state_dict.get(f"{prefix}codes")
-        if self.bits in (5, 6) and codes is not None and (codes.dtype, codes.shape) == (torch.uint8, self.shape):
-            least = self.raised_in_bytes
-            if codes.numel() and least <= int(codes.min()) and int(codes.max()) < least + (1 << self.bits):
-                narrow = by_pieces(
-                    lambda rows: {"codes": pack(rows - least, self.bits)}, codes.flatten(0, -2), codes.device
-                )
-                state_dict[f"{prefix}codes"] = narrow["codes"].view(self.codes.shape)
+        if (key := f"{prefix}codes") in state_dict:
+            state_dict[key] = self.narrowed(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *others)
+
+    def narrowed(self, codes: Tensor) -> Tensor:
+        """A state dict of format 2 has codes of 5 and 6 bits in 8. Any other codes are returned as they are."""
+        if self.bits not in (5, 6) or (codes.dtype, codes.shape) != (torch.uint8, self.shape) or not codes.numel():
+            return codes
+        least = self.raised_in_bytes
+        if int(codes.min()) < least or int(codes.max()) >= least + (1 << self.bits):
+            return codes
+        planes = by_pieces(lambda rows: {"codes": pack(rows - least, self.bits)}, codes.flatten(0, -2), codes.device)
+        return planes["codes"].view(self.codes.shape)
 
     @property
     def raised_in_bytes(self) -> int:
