@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...ops.low_bit import BITS, SCALES
 from ..form import misfit
+from .layouts import Layout
 
 CPU = torch.device("cpu")
 
@@ -29,6 +30,7 @@ class Stored:
     """Returns it on the CPU, in memory that the system can take back."""
     low_bit_bytes: int = 0
     """What it takes in memory, where the file's header says so."""
+    layout: Layout | None = None
 
     @property
     def size(self) -> int:
@@ -36,6 +38,11 @@ class Stored:
 
 
 Checkpoint = dict[str, Stored]
+
+
+def low_bit(shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[torch.device], Any], layout: Layout) -> Stored:
+    in_memory = round(math.prod(shape) * layout.bits_per_weight / 8)
+    return Stored(shape, dtype, read, layout.bits, low_bit_bytes=in_memory, layout=layout)
 
 
 class LoadError(Exception):
@@ -84,6 +91,12 @@ def read_bytes(path: Path, start: int, count: int) -> Tensor:
         if file.readinto(values.numpy().data) != count:
             raise refusal(path, "the file shrank while it was read")
     return values
+
+
+def grouped(shape: tuple[int, int], scales: Stored, read: Callable[[torch.device], Any], bits: int) -> Stored:
+    """A matrix of integers, with these scales."""
+    dtype = scales.dtype if scales.dtype in SCALES else torch.float16
+    return low_bit(shape, scales.dtype, read, Layout(bits, math.prod(shape) // scales.size, scale_dtype=dtype))
 
 
 def layers_with(checkpoint: Checkpoint, key: str) -> Iterator[str]:
