@@ -14,12 +14,23 @@ from tests.weights.writers import compressed_settings, edit_config, edit_tensors
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
 AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": False}
+
+
+def gptqmodel(*arguments):
+    """It takes a one from each field of a word in one subtraction."""
+    tensors, ones = writers.gptq_v2(*arguments), {4: 0x11111111, 8: 0x01010101}[arguments[-1]]
+    return tensors | {"qzeros": tensors["qzeros"] - ones}
+
+
+BY_GPTQMODEL = GPTQ | {"meta": {"quantizer": ["optimum:1.24.0", "gptqmodel:2.2.0"]}, "rotation": None}
 FORMATS = {
     "gptq": (writers.gptq, GPTQ, {}),
     "gptq symmetric": (writers.gptq, GPTQ | {"sym": True}, {"is_symmetric": True}),
     "gptq desc_act": (writers.gptq, GPTQ | {"desc_act": True}, {"is_ordered": True}),
     "gptq 8 bits by channel": (writers.gptq, GPTQ | {"bits": 8, "group_size": -1}, {"bits": 8, "group": None}),
     "gptq v2": (writers.gptq_v2, GPTQ | {"checkpoint_format": "gptq_v2"}, {}),
+    "gptqmodel": (gptqmodel, BY_GPTQMODEL, {}),
+    "gptqmodel 8 bits": (gptqmodel, BY_GPTQMODEL | {"bits": 8}, {"bits": 8}),
     "awq": (writers.awq, AWQ, {}),
     "auto-round": (writers.gptq_v2, AUTO_ROUND | {"packing_format": "auto_round"}, {}),
     "auto-round gptq": (writers.gptq, AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}, {}),
@@ -132,6 +143,8 @@ def test_a_bad_tensor_is_named(tmp_path, name, key, change, cause):
         (GPTQ | {"bits": 3}, "expected 4 or 8 bits, got 3"),
         (GPTQ | {"group_size": 48}, "groups of 48 do not make up"),
         (GPTQ | {"checkpoint_format": "marlin"}, "got 'marlin'"),
+        (GPTQ | {"rotation": "hadamard"}, "the rotation 'hadamard' is not supported"),
+        (AWQ | {"rotation": "random"}, "the rotation 'random' is not supported"),
         (AWQ | {"version": "gemv"}, "got 'gemv'"),
         (AUTO_ROUND | {"data_type": "mx_fp"}, "got 'mx_fp'"),
         (AUTO_ROUND | {"act_bits": 8}, "activations of 8 bits"),

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from ...ops.checks import FLOATS
 from ..form import LowBitMatrix, by_pieces, pack
-from .gptq import check_groups
-from .stored import Checkpoint, Stored, check_form, fields_of, layers_with, refusal, short_scales, take
+from .gptq import check_groups, check_unrotated
+from .stored import Checkpoint, Stored, check_form, fields_of, grouped, layers_with, refusal, short_scales, take
 
 
 def convert(checkpoint: Checkpoint, settings: Mapping[str, Any]) -> None:
+    check_unrotated(settings)
     version = str(settings.get("version") or settings.get("format") or "gemm").lower()
     if version != "gemm" or settings.get("backend") == "llm-awq":
         raise refusal("quantization_config", f"expected AutoAWQ's version gemm, got {version!r}")
@@ -48,4 +49,4 @@ def _matrix(checkpoint: Checkpoint, layer: str, settings: Mapping[str, Any]) -> 
         planes = by_pieces(lambda codes: {"codes": pack(codes, 4)}, _fields(qweight.read(device)).T, device)
         return LowBitMatrix(4, planes["codes"], short, zeros=zeros)
 
-    return Stored((rows, columns), scales.dtype, read, 4)
+    return grouped((rows, columns), scales, read, 4)

@@ -22,6 +22,7 @@ from .stored import (
     Stored,
     check_form,
     fields_of,
+    grouped,
     layers_with,
     order_of,
     refusal,
@@ -108,7 +109,7 @@ def _matrix(checkpoint: Checkpoint, layer: str, schemes: list[Mapping[str, Any]]
         codes = by_pieces(repack, weight.read(CPU), device)["codes"]
         return LowBitMatrix(bits, codes, short, zeros=zeros, order=order)
 
-    return Stored((rows, columns), scales.dtype, read, bits)
+    return grouped((rows, columns), scales, read, bits)
 
 
 def _group_size(scheme: Mapping[str, Any], columns: int) -> int:
