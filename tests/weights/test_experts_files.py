@@ -13,7 +13,7 @@ import xpu_ops
 from tests.hf.tiny import tiny_model, tokens
 from tests.weights.support import assert_same_state
 from tests.weights.test_experts import experts_in, needs_fused_experts, random_stack
-from tests.weights.writers import edit_tensors, gptq, write_packed
+from tests.weights.writers import edit_tensors
 from xpu_ops.hf.checkpoint import assembly
 from xpu_ops.weights.experts import make_experts_low_bit
 
@@ -124,23 +124,3 @@ def test_an_adapter_of_all_linear_layers_trains_and_loads(device, tmp_path):
     loaded = xpu_ops.load(tmp_path / "adapter", bits=4, device=device)
     torch.testing.assert_close(loaded(ids).logits, adapted(ids).logits)
     assert all(len(experts.stacks()) == 2 for experts in experts_in(loaded))
-
-
-@pytest.mark.parametrize("is_ordered", [False, True])
-def test_gptq_experts_load_unless_their_columns_are_reordered(device, tmp_path, is_ordered):
-    source, layers = tiny_model("qwen3_moe"), torch.nn.ModuleDict()
-    for number in range(4):
-        sizes = {"gate_proj": (64, 32), "up_proj": (64, 32), "down_proj": (32, 64)}
-        layers[str(number)] = torch.nn.ModuleDict({k: torch.nn.Linear(*size, bias=False) for k, size in sizes.items()})
-    source.model.layers[1].mlp.experts = layers
-    settings = {"quant_method": "gptq", "bits": 4, "group_size": 16, "sym": False}
-    write_packed(tmp_path, source, gptq, settings, group=16, is_ordered=is_ordered)
-    if is_ordered:
-        with pytest.raises(ValueError, match=r"experts\.0\.\w+\.weight: experts whose columns .* \(desc_act\)"):
-            xpu_ops.load(tmp_path, device=device)
-        return
-    experts = experts_in(xpu_ops.load(tmp_path, device=device, dtype="float32"))[1]
-    assert experts.up_stack.zeros is not None
-    for number, own in enumerate(layers.values()):
-        assert torch.equal(experts.gate_up_proj[number].cpu(), torch.cat([own.gate_proj.weight, own.up_proj.weight]))
-        assert torch.equal(experts.down_proj[number].cpu(), own.down_proj.weight)

@@ -15,6 +15,7 @@ import xpu_ops
 from tests.hf.tiny import tiny_model, tokens
 from tests.support import run_python
 from tests.weights.support import assert_generates, assert_holds_gguf, low_bit_layers
+from tests.weights.test_experts import experts_in, needs_fused_experts
 
 transformers = pytest.importorskip("transformers")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -98,6 +99,35 @@ def test_what_auto_round_writes(device, plain, tmp_path, kind, scheme, is_symmet
     else:
         theirs = by_its_library(folder, quantization_config=transformers.AutoRoundConfig(backend="torch"))
     assert_same_layers(model, theirs, torch.finfo(torch.bfloat16).eps)  # it rounds to fp16 first
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@needs_fused_experts
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    [
+        *(("qwen3_moe", kind) for kind in ("auto_gptq", "auto_awq", "auto_round", "llm_compressor")),
+        ("qwen3_5_moe_text", "auto_round"),
+        ("gpt_oss", "auto_awq"),
+        ("granitemoe", "auto_gptq"),
+    ],
+)
+def test_experts_that_auto_round_writes(device, plain, tmp_path, family, kind):
+    """Rounding to 4 bits moves a matrix by a tenth. A row in the wrong place would move it by far more."""
+    source = tiny_model(family).bfloat16()
+    source.save_pretrained(tmp_path / "plain")
+    transformers.AutoTokenizer.from_pretrained(plain).save_pretrained(tmp_path / "plain")
+    script = EXPORT.replace("iters=0", "iters=0, group_size=32")
+    run_python(script, tmp_path / "plain", tmp_path / "low", "W4A16", kind != "auto_awq", kind)
+    (folder,) = (path.parent for path in (tmp_path / "low").rglob("config.json"))
+    model = xpu_ops.load(folder, device=device, dtype="float32")
+    assert xpu_ops.patch(model).decode
+    for ours, theirs in zip(experts_in(model), experts_in(source), strict=True):
+        assert len(ours.stacks()) == 2
+        for key, expected in theirs.named_parameters():
+            assert (getattr(ours, key).cpu() - expected).norm() <= 0.1 * expected.norm(), key
+    assert_generates(model)
 
 
 @pytest.mark.hub

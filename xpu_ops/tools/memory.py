@@ -11,6 +11,7 @@ import torch
 
 from ..hf.checkpoint.matrices import MatrixParameter, find_matrices
 from ..runtime import gpu_driver
+from ..weights.formats import mxfp4
 
 RECURRENT_STATES = ("conv_states", "recurrent_states")
 _MARGIN = 256 << 20  # bytes that the driver needs for itself
@@ -35,6 +36,8 @@ def stored_bits(settings: Mapping[str, Any]) -> BitsOf:
 
     def bits_of(matrix: MatrixParameter) -> float | None:
         name, is_plain_linear = next(iter(matrix.owners)), not (matrix.is_table or matrix.exemption or matrix.obstacle)
+        if settings.get("quant_method") == "mxfp4":
+            return mxfp4.LAYOUT.bits_per_weight if matrix.is_stack else None
         if "config_groups" not in settings:
             is_quantized = is_plain_linear or (settings.get("lm_head") and name.endswith("lm_head"))
             is_symmetric = settings.get("sym", settings.get("quant_method") != "awq")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...weights.formats import auto_round, awq, compressed_tensors, gptq
+from ...weights.formats import auto_round, awq, compressed_tensors, gptq, mxfp4
 from ...weights.formats.pickles import pickled_tensors_in
 from ...weights.formats.safetensors import safetensors_in
 from ...weights.formats.stored import Checkpoint, MissingFile, check_has_content, refusal
@@ -21,6 +21,7 @@ _METHODS: dict[str, Callable[[Checkpoint, Mapping[str, Any]], None]] = {
     "auto-round": auto_round.convert,
     "intel/auto-round": auto_round.convert,
     compressed_tensors.METHOD: compressed_tensors.convert,
+    "mxfp4": mxfp4.convert,
 }
 # Early GPTQ and AWQ checkpoints have their settings in a file of their own.
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -108,12 +109,23 @@ class WeightFiles:
 
 def is_readable(settings: Mapping[str, Any] | None) -> bool:
     """Whether a `quantization_config` is none, or of a method that `load` reads."""
-    return not settings or not isinstance(settings, Mapping) or _method(settings) in _METHODS
+    if not settings or not isinstance(settings, Mapping):
+        return True
+    return _method(settings) in _METHODS and not _needs_newer_transformers(settings)
+
+
+def _needs_newer_transformers(settings: Mapping[str, Any]) -> bool:
+    """Only the experts of transformers 5 can be low-bit stacks."""
+    import transformers
+
+    return _method(settings) == "mxfp4" and transformers.__version__.startswith("4.")
 
 
 def check_method(settings: Mapping[str, Any] | None) -> None:
     if settings and not isinstance(settings, Mapping):
         raise refusal("quantization_config", f"expected a JSON object, got {settings!r}")
+    if settings and _needs_newer_transformers(settings):
+        raise refusal("quantization_config", "experts in MXFP4 need transformers 5: pip install -U transformers")
     if settings and not is_readable(settings):
         raise refusal(
             "quantization_config", f"expected a quant_method of {', '.join(_METHODS)}, got {_method(settings)!r}"
