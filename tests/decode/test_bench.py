@@ -13,11 +13,13 @@ import xpu_ops
 from tests.hf.tiny import tiny_config, tokens
 from tests.support import CPU
 from xpu_ops import cli
+from xpu_ops.hf.checkpoint.matrices import find_matrices
 from xpu_ops.hf.checkpoint.quantizing import Recipe
 from xpu_ops.hf.experts import is_experts
 from xpu_ops.tools import memory
 from xpu_ops.tools.bench import decode as bench_decode
 from xpu_ops.tools.bench import llamas, shapes, traffic
+from xpu_ops.tools.bench.gguf_mixes import GgufMix
 from xpu_ops.tools.bench.int4_peer import use_torch_int4
 from xpu_ops.tools.bench.random_weights import random_model, with_random_lora, without_matrices
 
@@ -58,6 +60,38 @@ def test_it_counts_what_a_step_reads_and_survives_a_peer(device, tmp_path, capsy
     assert "of limit" in out and re.search(r"\(on the plan: .* launches.*, \d+\.\d a layer\)", out)
 
 
+def test_it_times_a_mix_of_gguf_types(device, tmp_path, capsys):
+    with mock.patch.dict(llamas.SHAPES, {"1b": ((2, 256, 256, 4, 1, 256), False)}):
+        mixes = ("IQ4_XS", "Q4_K_M")
+        small, large = (bench(device, tmp_path, "--no-peers", "--gguf-type", mix)["xpu_ops"] for mix in mixes)
+    assert small["token_bytes"] < large["token_bytes"] and capsys.readouterr().out.count("(on the plan") == 2
+
+
+@pytest.mark.parametrize(
+    ("mix", "wide", "layers", "bits"),
+    [
+        ("Q4_K_M", ("v_proj", "down_proj"), [0, 1, 2, 3, 6, 9, 12, 15, 18, 21, 24, 27, 28, 29, 30, 31], 6),
+        ("IQ4_XS", ("v_proj",), range(32), 5),
+    ],
+)
+def test_a_mix_gives_more_bits_where_llama_cpp_does(mix, wide, layers, bits):
+    config = shapes.config_of("8b")
+    matrices = find_matrices(without_matrices(config, torch.bfloat16))
+    got = {next(iter(m.owners)): GgufMix(mix, config).layout_of(m).bits for m in matrices}
+    assert got.pop("lm_head") == 6 and got.pop("model.embed_tokens") == 4
+    assert got == {name: bits if name.endswith(wide) and int(name.split(".")[2]) in layers else 4 for name in got}
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="its experts are no stacks")
+@pytest.mark.parametrize(("recipe", "bits"), [(None, 8), (Recipe(4), 4)])
+def test_experts_in_mxfp4(device, recipe, bits):
+    config = tiny_config("gpt_oss")
+    model = random_model(config, torch.bfloat16, device, recipe, GgufMix("MXFP4", config, bool(recipe)))
+    layer = model.model.layers[0]
+    assert layer.mlp.experts.up_stack.table[7] == 12 and layer.self_attn.q_proj.matrix.bits == bits
+    assert xpu_ops.patch(model).decode and model(tokens(device=device)).logits.isfinite().all()
+
+
 @pytest.mark.slow
 def test_every_peer_runs(device, tmp_path):
     results = bench(device, tmp_path, "--bits", "4", "--dtype", "bfloat16", "--all-matrices")
@@ -74,7 +108,13 @@ def test_the_4_bit_peer_has_our_weights(device):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(["--tokens", "1"], "expected at least 2 tokens"), (["--model", "a/b", "--shape", "1b"], "not for --model")],
+    [
+        (["--tokens", "1"], "expected at least 2 tokens"),
+        (["--model", "a/b", "--shape", "1b"], "not for --model"),
+        (["--model", "a/b", "--gguf-type", "Q6_K"], "give --model the file itself"),
+        (["--gguf-type", "MXFP4"], "MXFP4 is for experts"),
+        (["--gguf-type", "Q6_K", "--bits", "4"], "with --bits, --gguf-type is for experts"),
+    ],
 )
 def test_mistakes(flags, message, device, capsys):
     assert cli.main(["bench", "decode", "--device", str(device), *flags]) == 1

@@ -16,6 +16,7 @@ import torch
 
 import xpu_ops
 
+from ...hf.checkpoint.matrices import MatrixParameter, find_matrices
 from ...hf.checkpoint.quantizing import Recipe
 from ...hf.decoding import engine
 from ...runtime import gpu_driver, private
@@ -23,8 +24,9 @@ from .. import info, memory, models
 from ..flags import output_file, positive
 from ..memory import free_bytes
 from . import shapes
+from .gguf_mixes import MIXES, GgufMix
 from .int4_peer import use_torch_int4
-from .random_weights import random_model, with_random_lora, without_matrices
+from .random_weights import layout_of, random_model, with_random_lora, without_matrices
 from .timer import peak_bytes, time_calls, wait
 from .traffic import step_bytes, weight_bytes
 
@@ -49,6 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser, default_model=None)
     parser.add_argument("--shape", choices=shapes.NAMES, help="of the random model (default: 135m on cpu, else 1b)")
     parser.add_argument("--all-matrices", action="store_true", help="give its head and embedding --bits too, not 8")
+    parser.add_argument(
+        "--gguf-type", choices=MIXES, help="give it such a GGUF file's mix of types; with --bits, only its experts"
+    )
     parser.add_argument("--lora", type=positive, metavar="RANK", help="add a random adapter to its linear layers")
     parser.add_argument("--prompt", type=positive, default=128, metavar="N", help="tokens (default: %(default)s)")
     parser.add_argument("--tokens", type=positive, metavar="N", help="to generate (default: 32 on cpu, else 256)")
@@ -65,6 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("bench decode: expected at least 2 tokens, as the first comes from the prompt, got 1")
     if arguments.model and (arguments.shape or arguments.all_matrices):
         raise ValueError("bench decode: --shape and --all-matrices are for a random model, not for --model")
+    if arguments.model and arguments.gguf_type:
+        raise ValueError("bench decode: --gguf-type is for a random model: give --model the file itself")
     if arguments.lora and not importlib.util.find_spec("peft"):
         raise RuntimeError("bench decode: --lora needs PEFT: pip install peft")
     memory.limit_to_free(device)
@@ -145,19 +152,30 @@ def _maker(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Ca
         return arguments.model, loaded
     shape, dtype = arguments.shape or ("135m" if device.type == "cpu" else "1b"), source.dtype or torch.bfloat16
     config = shapes.config_of(shape)
+    mix = GgufMix(arguments.gguf_type, config, bool(arguments.bits)) if arguments.gguf_type else None
+    if mix and (mix.experts_only or mix.name == "MXFP4") and not _has_experts(config, dtype):
+        subject = "with --bits, --gguf-type" if arguments.bits else "MXFP4"
+        raise ValueError(f"bench decode: {subject} is for experts, and the shape {shape} has none")
 
     def made(bits: int | None) -> Any:
         recipe = Recipe(bits, table_bits=bits if arguments.all_matrices else 8) if bits else None
-        needed = memory.weight_bytes(
-            without_matrices(config, dtype), dtype, recipe.bits_of if recipe else lambda _: None
-        )
+
+        def bits_of(matrix: MatrixParameter) -> float | None:
+            return layout.bits_per_weight if (layout := layout_of(matrix, dtype, recipe, mix)) else None
+
+        needed = memory.weight_bytes(without_matrices(config, dtype), dtype, bits_of)
         if needed > (free := free_bytes(device) or needed):
             raise RuntimeError(
                 f"its weights take {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free: try --bits 4"
             )
-        return random_model(config, dtype, device, recipe)
+        return random_model(config, dtype, device, recipe, mix)
 
-    return f"{shapes.title_of(shape)}, {str(dtype).removeprefix('torch.')}", made
+    title = shapes.title_of(shape) + (f" {'with experts ' * mix.experts_only}in {mix.name}" if mix else "")
+    return f"{title}, {str(dtype).removeprefix('torch.')}", made
+
+
+def _has_experts(config: Any, dtype: torch.dtype) -> bool:
+    return any(matrix.is_stack for matrix in find_matrices(without_matrices(config, dtype)))
 
 
 def _contenders(

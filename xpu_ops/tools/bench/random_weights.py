@@ -1,5 +1,6 @@
 """Models with random weights, for timing with no download."""
 
+import statistics
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from ...hf import patch
 from ...hf.checkpoint.matrices import MatrixParameter, find_matrices
 from ...hf.checkpoint.quantizing import Recipe
-from ...weights.form import LowBitMatrix, LowBitStack
+from ...weights.form import LowBitMatrix, middle
+from ...weights.formats.layouts import Layout
+from .gguf_mixes import GgufMix
 
 # Of a matrix's outputs over its inputs. At 1, attention soon makes all tokens alike, and they choose the same experts.
 _GAIN = 0.25
@@ -28,8 +31,10 @@ def without_matrices(config: Any, dtype: torch.dtype) -> Any:
 
 
 @torch.no_grad()
-def random_model(config: Any, dtype: torch.dtype, device: torch.device, recipe: Recipe | None = None) -> Any:
-    """Patched. A matrix that the recipe would round is drawn as codes, and never exists in floating point."""
+def random_model(
+    config: Any, dtype: torch.dtype, device: torch.device, recipe: Recipe | None = None, mix: GgufMix | None = None
+) -> Any:
+    """Patched. A matrix that the mix or the recipe would round is drawn as codes, and never exists as floats."""
     model, generator = without_matrices(config, dtype), torch.Generator(device).manual_seed(0)
 
     def draw(parameter: Tensor, std: float) -> None:
@@ -37,8 +42,8 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device, recipe: 
         torch.utils.swap_tensors(parameter, nn.Parameter(values))
 
     for matrix in find_matrices(model):
-        if recipe and recipe.bits_of(matrix):
-            matrix.replace(_random_codes(matrix, recipe, generator))
+        if layout := layout_of(matrix, dtype, recipe, mix):
+            matrix.replace(_random_codes(matrix, layout, generator))
         else:
             draw(matrix.parameter, _std_of(matrix))
     for parameter in model.parameters():
@@ -53,6 +58,15 @@ def random_model(config: Any, dtype: torch.dtype, device: torch.device, recipe: 
     return model
 
 
+def layout_of(matrix: MatrixParameter, dtype: torch.dtype, recipe: Recipe | None, mix: GgufMix | None) -> Layout | None:
+    if mix and (layout := mix.layout_of(matrix)):
+        return layout
+    if not (recipe and recipe.bits_of(matrix)):
+        return None
+    scale_dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
+    return Layout(recipe.code_bits(matrix), recipe.group_size, scale_dtype=scale_dtype)
+
+
 def _std_of(matrix: MatrixParameter) -> float:
     if not matrix.is_table:
         return _GAIN * matrix.as_rows(matrix.parameter).shape[-1] ** -0.5
@@ -60,15 +74,16 @@ def _std_of(matrix: MatrixParameter) -> float:
     return _USUAL_STD if is_head else 1.0
 
 
-def _random_codes(matrix: MatrixParameter, recipe: Recipe, generator: torch.Generator) -> LowBitMatrix:
+def _random_codes(matrix: MatrixParameter, layout: Layout, generator: torch.Generator) -> LowBitMatrix:
     *rows, columns = matrix.as_rows(matrix.parameter).shape
-    bits, dtype, device = recipe.code_bits(matrix), matrix.parameter.dtype, generator.device
+    bits, dtype, device = layout.bits, matrix.parameter.dtype, generator.device
     codes = torch.empty(*rows, columns * bits // 8, dtype=torch.uint8, device=device)
     codes.view(torch.int64).random_(-(2**63), None, generator=generator)
-    scale_dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
-    scales = torch.empty(*rows, columns // recipe.group_size, dtype=scale_dtype, device=device)
-    scales.normal_(std=_std_of(matrix) * 12**0.5 / 2**bits, generator=generator)
-    return (LowBitStack if matrix.is_stack else LowBitMatrix)(bits, codes, scales).to(dtype)
+    scales = torch.empty(*rows, columns // layout.group_size, dtype=layout.scale_dtype, device=device)
+    spread = statistics.pstdev(layout.table) if layout.table else 2**bits / 12**0.5
+    scales.normal_(std=_std_of(matrix) / spread, generator=generator)
+    offsets = {"offsets": scales * -middle(bits)} if layout.has_offsets else {}
+    return layout.matrix({"codes": codes, "scales": scales, **offsets}).to(dtype)
 
 
 def with_random_lora(model: Any, rank: int) -> Any:
