@@ -15,6 +15,7 @@ from tqdm import tqdm
 from . import __version__
 from .tools import info, memory, models
 from .tools.bench import decode as bench_decode
+from .tools.bench import load as bench_load
 from .tools.bench import ops as bench
 from .tools.bench import report as bench_report
 from .tools.bench.workloads import OPS, WORKLOADS
@@ -29,6 +30,7 @@ _TOOLS = (
     ("run", run, "run a Python program, and patch each model that it loads"),
     ("generate", generate, "stream text from a patched model, and time it"),
     ("bench decode", bench_decode, "time generated tokens beside stock, compiled stock and the bandwidth limit"),
+    ("bench load", bench_load, "time the loading of a GGUF file beside reading it and copying it to the device"),
 )
 
 
@@ -49,8 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
-    if list(words[:2]) == ["bench", "decode"]:  # a command of two words, since `bench` itself takes the names of ops
-        words = ["bench decode", *words[2:]]
+    if (command := " ".join(words[:2])) in ("bench decode", "bench load"):  # `bench` itself takes the names of ops
+        words = [command, *words[2:]]
     return _parser().parse_args(words)
 
 
