@@ -4,14 +4,13 @@ import copy
 import functools
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ...ops.checks import FLOATS
 from ...runtime.devices import find_device
-from ...weights.formats.stored import BadCheckpoint, Checkpoint, MissingFile, refusal
+from ...weights.formats.stored import BadCheckpoint, Checkpoint, refusal
 from ..patching import patch
 from ..staging import NAMED_WEIGHTS
 from .assembly import assemble
@@ -23,8 +22,9 @@ from .configs import (
     read_generation_settings,
 )
 from .gguf_models import read_gguf
+from .names import locate, locate_base
 from .quantizing import Recipe, settle
-from .sources import HUB_OPTIONS, Repository, WeightFiles, read_checkpoint
+from .sources import Repository, WeightFiles, read_checkpoint
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
@@ -55,7 +55,8 @@ def load(
     It reads plain, GPTQ, AWQ, AutoRound, compressed-tensors and GGUF checkpoints.
 
     Args:
-        source: A name on the Hugging Face Hub, a folder or a .gguf file.
+        source: A name on the Hugging Face Hub, a folder or a GGUF file. `NAME:Q4_K_M` or `NAME:FILE.gguf` picks one
+            of the GGUF files under a name or in a folder.
         bits: 4 or 8, to quantise a plain checkpoint as `quantize` does, one tensor at a time.
         device: The default is the best one present.
         dtype: Of the activations, and of what stays in floating point. The default is the checkpoint's.
@@ -80,7 +81,7 @@ def load(
     except ModuleNotFoundError:
         raise RuntimeError("load needs transformers: pip install 'transformers>=4.57'") from None
     with torch.inference_mode(False), torch.no_grad():
-        repository = _source(os.fspath(source), options)
+        repository = locate(os.fspath(source), options)
         model = _load(repository, recipe, where, chosen, options | {"vision": vision})
     settle(model)
     patch(model)
@@ -104,20 +105,6 @@ def _dtype(dtype: object) -> torch.dtype | None:
     if (name := str(dtype).removeprefix("torch.")) not in _DTYPES:
         raise ValueError(f"load: expected dtype to be one of {', '.join(_DTYPES)}, got {dtype!r}")
     return _DTYPES[name]
-
-
-def _source(name: str, options: dict[str, Any]) -> Repository:
-    """Takes its options out of `options`."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        if path.suffix in (".safetensors", ".bin", ".json"):
-            raise ValueError(f"load: expected a folder or a GGUF file, got {name}: pass its folder")
-        name, options["gguf_file"] = str(path.parent), path.name
-    elif path.is_dir():
-        name = str(path)
-    elif path.is_absolute() or name.startswith(".") or name.count("/") > 1 or name.lower().endswith(".gguf"):
-        raise MissingFile(f"there is no file or folder {name}")
-    return Repository(name, {key: options.pop(key) for key in HUB_OPTIONS if options.get(key) is not None})
 
 
 def _load(
@@ -227,9 +214,6 @@ def _load_with_adapter(
 ) -> Any:
     if options.get("use_safetensors") is not False:
         source.require("adapter_model.safetensors")
-    if not isinstance(name := adapter.get("base_model_name_or_path"), str) or not name or name == source.name:
-        raise refusal("adapter_config.json", f"expected a base_model_name_or_path, got {name!r}")
-    options |= {key: value for key, value in source.options.items() if key not in ("revision", "subfolder")}
-    model = _load(_source(name, options), recipe, device, dtype, options)
+    model = _load(locate_base(source, adapter, options), recipe, device, dtype, options)
     model.load_adapter(source.name, adapter_kwargs=dict(source.options))
     return model

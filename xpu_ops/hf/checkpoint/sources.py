@@ -50,6 +50,29 @@ class Repository:
         found = cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.options)
         return Path(found) if found else None
 
+    def files(self) -> list[str]:
+        """The names of all its files. If the Hub cannot be reached, of those that were downloaded before."""
+        subfolder = self.options.get("subfolder") or ""
+        if Path(self.name).is_dir():
+            return _files_under(Path(self.name, subfolder))
+        import huggingface_hub as hub
+
+        revision, problem = self.options.get("revision"), "local_files_only is set"
+        if not self.options.get("local_files_only"):
+            try:
+                paths = map(Path, hub.list_repo_files(self.name, revision=revision, token=self.options.get("token")))
+                return [path.relative_to(subfolder).as_posix() for path in paths if path.is_relative_to(subfolder)]
+            except Exception as error:  # its releases use three HTTP libraries, whose errors share no type
+                problem = " ".join(str(error).split()) or type(error).__name__
+        try:
+            cache = self.options.get("cache_dir")
+            folder = hub.snapshot_download(
+                self.name, revision=revision, cache_dir=cache, local_files_only=True, allow_patterns=[]
+            )
+        except (OSError, ValueError):
+            raise MissingFile(f"{self.name} is no folder here, and the Hub did not list its files: {problem}") from None
+        return _files_under(Path(folder, subfolder))
+
     def require(self, file: str) -> Path:
         if path := self.find(file):
             return path
@@ -94,6 +117,12 @@ class Repository:
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise refusal(naming_file, f"it names {file}, which is outside the checkpoint")
         return self.require(file)
+
+
+def _files_under(folder: Path) -> list[str]:
+    """Publishers give a split file a folder of its own, and go no deeper."""
+    paths = (*folder.glob("*"), *folder.glob("*/*"))
+    return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
 
 
 @dataclass(frozen=True)
