@@ -3,6 +3,7 @@
 from .hf import patch, unpatch
 from .hf.checkpoint.loading import load
 from .hf.checkpoint.quantizing import dequantize, quantize
+from .hf.checkpoint.tokenizer_loading import load_tokenizer
 from .ops.embedding import Embedding, embedding
 from .ops.glu import glu
 from .ops.rms_norm import add_rms_norm, rms_norm
@@ -27,6 +28,7 @@ __all__ = [
     "glu",
     "is_available",
     "load",
+    "load_tokenizer",
     "patch",
     "quantize",
     "rms_norm",

@@ -33,23 +33,27 @@ def save_checkpoint(folder, model_type="llama", template=TEMPLATE, spaced=False,
     return folder
 
 
-def save_gguf(path):
-    """A one-layer Llama in Q8_0. Returns the path and its tokens' texts."""
+def save_gguf(path, architecture="llama", settings=None):
+    """One layer in Q8_0. Returns the path and its tokens' texts."""
     gguf = pytest.importorskip("gguf")
     pieces = [*_SPECIAL, *string.ascii_letters, *string.digits, "00", "11"]
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, architecture)
     sizes = {"block_count": 1, "context_length": 64, "embedding_length": 64, "feed_forward_length": 64}
     for key, value in (sizes | {"attention.head_count": 4, "attention.head_count_kv": 4}).items():
-        writer.add_uint32(f"llama.{key}", value)
+        writer.add_uint32(f"{architecture}.{key}", value)
+    for key, value in (settings or {}).items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(pieces)
     writer.add_token_types([3 if piece in _SPECIAL else 1 for piece in pieces])
     writer.add_token_merges(["0 0", "1 1"])
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
     writer.add_chat_template(TEMPLATE.replace("</s>", "{{ eos_token }}"))
-    for name in "output_norm", "blk.0.attn_norm", "blk.0.ffn_norm":
+    norms = ("attn_q", "attn_k", "post_attention", "post_ffw") if architecture == "olmo2" else ("attn", "ffn")
+    for name in "output_norm", *(f"blk.0.{stem}_norm" for stem in norms):
         writer.add_tensor(f"{name}.weight", torch.ones(64).numpy())
     inner = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
     for name in "token_embd", "output", *(f"blk.0.{stem}" for stem in inner):
@@ -80,3 +84,12 @@ def environment(*folders):
     """For a process that starts anywhere, imports the package under test, and downloads nothing."""
     path = os.pathsep.join(filter(None, (*map(str, folders), str(ROOT), os.environ.get("PYTHONPATH"))))
     return os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
+
+
+def cache_on_hub(cache, name):
+    """The folder, in a made-up cache of the Hub, whose files count as downloaded from that repository."""
+    repository, commit = cache / f"models--{name.replace('/', '--')}", "a" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    return repository / "snapshots" / commit
