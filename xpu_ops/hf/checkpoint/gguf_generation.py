@@ -1,32 +1,62 @@
 """What a GGUF file says about generating."""
 
+import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 from ...weights.formats.gguf_file import Header
+from .gguf_vocabulary import Vocabulary
 
-# Many files name only one of the tokens that end a reply.
-_ENDS_OF_TURN = frozenset(("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>"))
+_SAMPLING = "general.sampling."
+# Each key's name in transformers, and its nearest value that transformers takes.
+_FILTERS: dict[str, tuple[str, Callable[[float], float]]] = {
+    "temp": ("temperature", float),
+    "top_k": ("top_k", lambda value: max(int(value), 0)),
+    "top_p": ("top_p", lambda value: min(max(value, 0.0), 1.0)),
+    "min_p": ("min_p", lambda value: min(max(value, 0.0), 1.0)),
+}
+_OTHER_SAMPLERS = ("mirostat", "xtc_probability")
 
 
 def generation_settings(header: Header) -> dict[str, Any]:
     """The arguments of a `GenerationConfig`."""
-    return token_ids(header)
+    vocabulary = _vocabulary(header)
+    banned = [number for number in vocabulary.array("suppress_tokens", int) if 0 <= number < vocabulary.rows]
+    return _named_ids(vocabulary) | _sampling(header) | ({"suppress_tokens": banned} if banned else {})
 
 
 def token_ids(header: Header) -> dict[str, Any]:
-    table = header.tensors["token_embd.weight"]
+    return _named_ids(_vocabulary(header))
 
-    def named(kind: str) -> int | None:
-        number = header.settings.get(f"tokenizer.ggml.{kind}_token_id")
-        return number if type(number) is int and 0 <= number < table.shape[0] else None
 
-    tokens = header.settings.get("tokenizer.ggml.tokens")
-    known = [
-        number for number, token in enumerate(tokens if isinstance(tokens, list) else ()) if token in _ENDS_OF_TURN
-    ]
-    ends = [number for number in dict.fromkeys([*map(named, ("eos", "eot", "eom")), *known]) if number is not None]
+def _vocabulary(header: Header) -> Vocabulary:
+    return Vocabulary(header.settings, rows=header.tensors["token_embd.weight"].shape[0])
+
+
+def _named_ids(vocabulary: Vocabulary) -> dict[str, Any]:
+    ends = vocabulary.ends()
     return {
-        "bos_token_id": named("bos"),
+        "bos_token_id": vocabulary.id_of("bos"),
         "eos_token_id": ends if len(ends) > 1 else next(iter(ends), None),
-        "pad_token_id": named("padding"),
+        "pad_token_id": vocabulary.id_of("padding"),
     }
+
+
+def _sampling(header: Header) -> dict[str, Any]:
+    """The converter copies these from generation_config.json, so one that is missing keeps transformers' default."""
+    given = {
+        key.removeprefix(_SAMPLING): float(f"{value:.7g}")  # 0.6 in fp32 is 0.60000002
+        for key, value in header.settings.items()
+        if key.startswith(_SAMPLING) and isinstance(value, (int, float)) and math.isfinite(value)
+    }
+    for key in _OTHER_SAMPLERS:
+        if given.get(key, 0) > 0:
+            warnings.warn(f"xpu_ops: {_SAMPLING}{key} is ignored: transformers has no such sampler", stacklevel=1)
+    settings: dict[str, Any] = {}
+    if given.keys() & _FILTERS.keys() and given.get("temp", 1) > 0:
+        settings = {name: nearest(given[key]) for key, (name, nearest) in _FILTERS.items() if key in given}
+        settings["do_sample"] = True
+    if given.get("penalty_repeat", 0) > 0 and given.get("penalty_last_n") != 0:
+        settings["repetition_penalty"] = given["penalty_repeat"]
+    return settings
