@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
+import functools
 import importlib.util
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 
 import xpu_ops
 
-from ..hf.checkpoint import sources
+from ..hf.checkpoint import names, sources
 from ..hf.checkpoint.configs import auto_class_of, empty_model, read_config
 from ..hf.checkpoint.gguf_models import read_gguf
 from ..hf.checkpoint.loading import own_dtype
@@ -40,7 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser, default_model: str | None = D
         "--model",
         default=default_model,
         metavar="NAME_OR_FOLDER",
-        help=f"a Hub name, a folder, a .gguf file or NAME:FILE.gguf (default: {default_model or 'a random Llama'})",
+        help="a Hub name, a folder, a GGUF file, NAME:Q4_K_M or NAME:FILE.gguf "
+        f"(default: {default_model or 'a random Llama'})",
     )
     parser.add_argument("--bits", type=int, choices=(4, 8), help="quantise the weights while loading")
     parser.add_argument("--dtype", choices=_DTYPES, help="default: float32 on cpu, else the checkpoint's")
@@ -104,31 +105,21 @@ class ModelChoice:
 
     def _described(self) -> tuple[Any, Checkpoint]:
         """The configuration, and the tensors of a GGUF file."""
-        where, options = self._location()
         with self._reading("configuration"):
+            where, options = self._location()
             if "gguf_file" in options:
                 return read_gguf(sources.Repository(where, {}), options["gguf_file"])[:2]
             return read_config(sources.Repository(_holder_of("config.json", where), {}), self.trust_remote_code, {}), {}
 
     def tokenizer(self) -> Any:
-        import transformers
-
-        where, options = self._location()
-        config = self._described()[0]
         with self._reading("tokenizer"):
-            if "gguf_file" in options:
-                return _gguf_tokenizer(where, options["gguf_file"], config)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                _holder_of("tokenizer_config.json", where), config=config, **options
-            )
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers 5 makes of a folder without one
-            raise ValueError(f"{self.name} has no tokenizer: save one there with tokenizer.save_pretrained")
-        return tokenizer
+            where, options = self._location()
+            return xpu_ops.load_tokenizer(where, **options)
 
     def model(self) -> Any:
-        where, options = self._location()
         memory.limit_to_free(self.device)
         with self.fitting(), self._reading("weights"):
+            where, options = self._location()
             if not self.bits and "gguf_file" not in options and not _is_readable(where):
                 return self._through_transformers(where, options)
             options["use_safetensors"] = False  # allows a pytorch_model.bin too, of which torch reads only tensors
@@ -155,28 +146,28 @@ class ModelChoice:
 
     def _location(self) -> tuple[str, dict[str, Any]]:
         """The arguments of `from_pretrained`."""
-        options: dict[str, Any] = {"trust_remote_code": self.trust_remote_code}
-        name = os.path.expanduser(self.name)
-        if not name.lower().endswith(".gguf") or os.path.isdir(name):
-            return name, options
-        if ":" in name and not os.path.exists(name):
-            where, _, file = name.rpartition(":")
-        else:
-            where, file = os.path.split(os.path.abspath(name))
-        return where, options | {"gguf_file": file}
+        where, file = self._located
+        return where, {"trust_remote_code": self.trust_remote_code} | ({"gguf_file": file} if file else {})
+
+    @functools.cached_property
+    def _located(self) -> tuple[str, str | None]:
+        """The folder or the name, and the GGUF file there. Finding one by its type asks the Hub."""
+        options: dict[str, Any] = {}
+        return names.locate(self.name, options).name, options.get("gguf_file")
 
     def _check_files(self) -> None:
-        where, options = self._location()
+        where, choice = names.split_name(self.name)
         path, expected = Path(where), "give --model a checkpoint's folder, a .gguf file or a Hub name"
-        is_local = path.exists() or not where or where.startswith((".", "/")) or where.count("/") > 1
-        if not is_local:
+        if where and not names.is_path(where):
             return
-        if not where or not (path / options.get("gguf_file", "")).exists():
+        if not where or not path.exists():
             raise FileNotFoundError(f"{self.name!r} does not exist: {expected}")
-        if "gguf_file" in options:
+        if path.is_file() and names.is_gguf(path):
             return
         if not path.is_dir():
             raise ValueError(f"{self.name} is a file, and not a .gguf one: {expected}")
+        if choice:
+            return
         if not any((path / name).exists() for name in ("config.json", "adapter_config.json")):
             if ggufs := sorted(path.glob("*.gguf")):
                 raise ValueError(f"{self.name} has no config.json: name its file, as in --model {ggufs[0]}")
@@ -214,18 +205,22 @@ class ModelChoice:
                 message = f"{self.name} brings code of its own: read it, then pass --trust-remote-code"
             elif isinstance(error, sources.MissingWeights):
                 message = f"{self.name} has no weights: it needs a model.safetensors, or a .gguf file named in --model"
-            elif isinstance(error, OSError) and part == "configuration" and not os.path.exists(self._location()[0]):
+            elif isinstance(error, OSError) and part == "configuration" and self._is_plain_hub_name():
                 message = f"{self.name} is no folder here, and the Hub did not give it: check the name. {cause}"
             else:
                 message = f"cannot load the {part} of {self.name}: {cause}"
             raise RuntimeError(message) from error
 
+    def _is_plain_hub_name(self) -> bool:
+        where, choice = names.split_name(self.name)
+        return not os.path.exists(where) and (not choice or choice.lower().endswith(".gguf"))
+
     def _withholds_code(self, part: str) -> bool:
         """Whether the part is of a class that only the checkpoint's own code has, and that code may not run."""
         import transformers
 
-        where, options = self._location()
-        if self.trust_remote_code or "gguf_file" in options:
+        where, choice = names.split_name(self.name)
+        if self.trust_remote_code or choice or os.path.isfile(where):
             return False
         file = "tokenizer_config.json" if part == "tokenizer" else "config.json"
         try:
@@ -239,26 +234,20 @@ class ModelChoice:
         return bool(settings.get("auto_map")) and not is_known
 
 
+def stop_at_eos(model: Any, tokenizer: Any) -> Any:
+    """Returns the model, which now stops at the tokenizer's EOS too. A fine-tune often changes only that one."""
+    own = model.generation_config.eos_token_id
+    ends = [own] if isinstance(own, int) else list(own or ())
+    if tokenizer.eos_token_id not in (None, *ends):
+        model.generation_config.eos_token_id = [*ends, tokenizer.eos_token_id]
+    return model
+
+
 def _holder_of(file: str, where: str) -> str:
     """`where`, or the base model of a PEFT adapter that lacks the file."""
     source = sources.Repository(where, {})
     adapter = None if source.find(file) else source.read_json("adapter_config.json")
     return (adapter or {}).get("base_model_name_or_path") or where
-
-
-def _gguf_tokenizer(where: str, file: str, config: Any) -> Any:
-    import transformers
-
-    if not importlib.util.find_spec("gguf"):
-        raise RuntimeError("it needs gguf: pip install gguf")
-    first_shard = re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-00001", file)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(where, gguf_file=first_shard, config=config)
-    # transformers 4 takes the first token for the last, which a template would write, and drops spaces from answers.
-    ends = config.eos_token_id
-    if (end := ends[0] if isinstance(ends, list) else ends) is not None:
-        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(end)
-    tokenizer.clean_up_tokenization_spaces = False
-    return tokenizer
 
 
 def _is_readable(where: str) -> bool:

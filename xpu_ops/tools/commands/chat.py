@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{source.name} has no chat template: use its instruct version, or `xpu-ops generate`")
     history = History(tokenizer, arguments.system, context)
     history.prompt_for("Hello", room=1)  # a system prompt that cannot work fails before the weights load
-    speaker = Speaker(source.model(), tokenizer, prompts.sampling(arguments))
+    speaker = Speaker(models.stop_at_eos(source.model(), tokenizer), tokenizer, prompts.sampling(arguments))
 
     is_terminal = prompts.standard_input().isatty()
     if is_terminal:
@@ -95,7 +95,9 @@ class Speaker:
         self.can_extend: bool | None = None  # a cache, by several tokens at once
 
     def answer(self, ids: list[int], max_new_tokens: int, context: int) -> str:
-        from transformers import StoppingCriteriaList, TextStreamer
+        from transformers import StoppingCriteriaList
+
+        from .streamer import AnswerStreamer
 
         cache = self._take_cache(ids)
         inputs = torch.tensor([ids], device=self.model.device)
@@ -105,7 +107,7 @@ class Speaker:
                 attention_mask=torch.ones_like(inputs),
                 max_new_tokens=min(max_new_tokens, context - len(ids)),
                 pad_token_id=self.tokenizer.eos_token_id,
-                streamer=TextStreamer(self.tokenizer, skip_prompt=True, skip_special_tokens=True),
+                streamer=AnswerStreamer(self.tokenizer),
                 stopping_criteria=StoppingCriteriaList([monitor]),
                 return_dict_in_generate=True,
                 **self.sampling,

@@ -38,15 +38,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"the prompt has {len(ids)} tokens, and the model's context holds {context}: shorten it")
     limit = min(arguments.max_new_tokens, context - len(ids))
 
-    from transformers import TextStreamer
+    from .streamer import AnswerStreamer
 
-    model, inputs = source.model(), torch.tensor([ids], device=source.device)
+    model, inputs = models.stop_at_eos(source.model(), tokenizer), torch.tensor([ids], device=source.device)
     options = {"input_ids": inputs, "attention_mask": torch.ones_like(inputs), "pad_token_id": tokenizer.eos_token_id}
     options |= prompts.sampling(arguments) or {"do_sample": False}
     if not arguments.quiet:
         print(xpu_ops.patch(model), end="\n\n", flush=True)
     with source.fitting():
-        streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        streamer = AnswerStreamer(tokenizer)
         if model.generate(**options, max_new_tokens=limit, streamer=streamer).shape[1] >= context:
             prompts.note(f"the context of {context} tokens is full")
         if not arguments.quiet:

@@ -58,7 +58,8 @@ class Loader(model_manager.ModelLoader):
             model_manager.logger.disabled = True  # it would print a traceback above the command's one line
             raise
         model.load_custom_generate = _refuse_other_code
-        return model, self.source.tokenizer()
+        tokenizer = self.source.tokenizer()
+        return models.stop_at_eos(model, tokenizer), tokenizer
 
 
 def _refuse_other_code(*_: object, **__: object) -> NoReturn:
