@@ -27,11 +27,12 @@ template <class Body> void with_codes(int64_t bits, bool has_table, Body body) {
   body(Tag<Codes<8>>{});
 }
 
-// The floats 256 and 16, and the code that stands for 0 where there are no zeros or offsets. The floats are kernel
-// arguments: beside a second constant, NVIDIA's three-way logic instruction would become two.
+// The floats 256, 16 and 128, and the code that stands for 0 where there are no zeros or offsets. The floats are
+// kernel arguments: beside a second constant, NVIDIA's three-way logic or byte permutation would be two instructions.
 struct Constants {
   uint32_t of_256 = 0x43800000, of_16 = 0x41800000;
   float middle = 0;
+  uint32_t of_128 = 0x43000000;
 };
 
 // Of codes, a chunk has Bytes bytes, and any high bits. `load` finds those `to_high` bytes after `row`.
@@ -102,7 +103,7 @@ template <class T, int Bits, int Width, int Bytes> struct Chunk<T, Codes<Bits>, 
     const HighBits high{Bits - 4};
     const int quad = (run * Width + i) / 4;
     const uint32_t codes = high.codes(quad, low.words[quad % 4] >> quad / 4 * 4, highs[high.word(quad)]);
-    const float raised = sycl::bit_cast<float>(with_byte<2>(sycl::bit_cast<uint32_t>(128.0f), codes, i % 4));
+    const float raised = sycl::bit_cast<float>(with_byte<2>(constants.of_128, codes, i % 4));
     return sizeof(T) == 2 ? raised : raised - (128 + constants.middle);
   }
 };

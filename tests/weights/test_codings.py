@@ -143,3 +143,27 @@ def test_a_state_dict_with_the_codes_in_bytes_loads(form):
     state["codes"][0, 0] = 255
     with pytest.raises(RuntimeError, match="size mismatch for codes"):
         matrix.load_state_dict(state)
+
+
+def test_codes_and_their_table_stay_together():
+    plain, indexing, other = (random_matrix(4, 64, 4, has_table=has)[0] for has in (False, True, True))
+    other.table.neg_()
+    for parts in (indexing, other), (indexing, plain), (plain, indexing):
+        with pytest.raises(ValueError, match="expected matrices that all have the same table"):
+            LowBitStack.of(parts, 2, 4)
+    for target, source in (plain, indexing), (indexing, plain):
+        before = target.dequantize()
+        with pytest.raises(RuntimeError, match="codes index a table in only one"):
+            target.load_state_dict(source.state_dict(), strict=False)
+        assert torch.equal(target.dequantize(), before)
+
+
+def test_a_model_with_tables_is_planned_on_the_meta_device():
+    assert xpu_ops.patch(recoded(tiny_model("llama", **WIDE), OTHER_FORMS[3:4]).to("meta")).decode
+
+
+def test_scales_may_start_anywhere(device):
+    source, values = random_matrix(4, 128, 6, group=16)
+    scales = torch.cat((source.scales.new_zeros(1), source.scales.flatten())).to(device)[1:].view(4, -1)
+    matrix, x = LowBitMatrix(6, source.codes.to(device), scales), torch.randn(1, 128, device=device)
+    torch.testing.assert_close(low_bit_linear(x, *matrix.planes, None, None, 6), x @ values.to(x).T)

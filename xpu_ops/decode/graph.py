@@ -391,8 +391,11 @@ def storage_of(matrix: Weights) -> tuple[Any, ...]:
     """Equal for matrices that are stored alike."""
     if matrix.scales is None:
         return (matrix.weight.dtype,)
-    shifts, table = (
-        (matrix.zeros is None, matrix.offsets is None),
-        () if matrix.table is None else matrix.table.tolist(),
-    )
-    return matrix.bits, matrix.scales.shape[-1], matrix.scales.dtype, *shifts, *table
+    shifts = matrix.zeros is None, matrix.offsets is None
+    return matrix.bits, matrix.scales.shape[-1], matrix.scales.dtype, *shifts, table_of(matrix)
+
+
+def table_of(matrix: Weights) -> tuple[Any, ...] | None:
+    """Equal for tables with the same type and values. On the meta device they have only a type."""
+    table = matrix.table
+    return None if table is None else (table.dtype, *(() if table.is_meta else table.tolist()))

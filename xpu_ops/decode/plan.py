@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from ..ops.attention import partials_shape
+from ..ops.matmul import Weights
 from ..ops.tokens import Tokens
 from ..runtime.recording import Recording
 from .fuse import Fused
-from .graph import found_in, mapped
+from .graph import found_in, mapped, table_of
 from .sampler import Sampler
 from .steps import IDS, Buffer, Constant, Context, Given, Partials, Place, Step
 
@@ -35,7 +36,8 @@ class Plan:
         self._partials = torch.empty(max(shapes, default=(0,)), dtype=torch.float32, device=device)
         self._constants: list[Tensor] = []
         self._recording = Recording(device)
-        self._unrecorded = [step._replace(arguments=mapped(step.arguments, _OURS, self._own)) for step in fused.steps]
+        steps = _with_shared_tables(fused.steps)
+        self._unrecorded = [step._replace(arguments=mapped(step.arguments, _OURS, self._own)) for step in steps]
         self._movable: list[tuple[int, Step]] = []
 
     @property
@@ -71,6 +73,16 @@ class Plan:
 
 
 _OURS = (Place, Constant, Partials)
+
+
+def _with_shared_tables(steps: Sequence[Step]) -> list[Step]:
+    """A kernel waits for its table of codes before it reads a weight. One that all launches share stays in cache."""
+    firsts: dict[Any, Tensor | None] = {}
+
+    def share(matrix: Weights) -> Weights:
+        return matrix._replace(table=firsts.setdefault(table_of(matrix), matrix.table))
+
+    return [step._replace(arguments=mapped(step.arguments, Weights, share)) for step in steps]
 
 
 def _allocate(steps: Sequence[Step], result: Buffer, ids: Tensor) -> dict[Buffer, Tensor]:

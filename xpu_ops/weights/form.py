@@ -60,6 +60,8 @@ class LowBitMatrix(nn.Module):
         planes = {"codes": codes, "scales": scales, "zeros": zeros, "offsets": offsets, "order": order, "table": table}
         for name, plane in planes.items():
             self.register_buffer(name, plane if plane is None else plane.contiguous())
+        if self.scales.storage_offset() % 2 and self.group_size == GROUP_STEP:  # kernels may read two at a time
+            self.scales = self.scales.clone()
 
     @staticmethod
     def _checked_shape(planes: Planes, order: Tensor | None, coding: Coding) -> tuple[int, ...]:
@@ -95,6 +97,10 @@ class LowBitMatrix(nn.Module):
             self.register_buffer("table", None)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
+        if f"{prefix}codes" in state_dict and (f"{prefix}table" in state_dict) != (self.table is not None):
+            *_, errors = others  # which raise without `strict` too
+            errors.append(f"{prefix}codes index a table in only one of the model and the state dict")
+            return
         if (key := f"{prefix}codes") in state_dict:
             state_dict[key] = self.narrowed(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *others)
@@ -145,8 +151,12 @@ class LowBitStack(LowBitMatrix):
     def of(cls, parts: Iterable[LowBitMatrix], experts: int, rows: int) -> "LowBitStack":
         """Of matrices that are stored alike, and whose rows, in turn, are the stack's. It holds one at a time."""
         planes: dict[str, Tensor] = {}
+        tables: set[tuple[float, ...] | None] = set()
         first = 0
         for part in parts:
+            tables.add(None if part.table is None else tuple(part.table.tolist()))
+            if len(tables) > 1:
+                raise ValueError("LowBitStack: expected matrices that all have the same table, or none")
             for name, piece in part.named_buffers():
                 if name == "table":
                     continue

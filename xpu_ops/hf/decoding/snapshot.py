@@ -104,11 +104,11 @@ class _Kept:
 
 def _bytes_of(tensors: list[Tensor]) -> list[bytes]:
     """A plan may hold the value of a scale and not its address, and a write through `.data` shows in nothing else."""
-    by_device = defaultdict(list)
+    alike = defaultdict(list)
     for x in tensors:
         if x.dim() <= 1 and x.is_floating_point() and x.numel() <= MOST_SCALES and not x.is_meta:
-            by_device[x.device].append(x.detach().reshape(-1).contiguous().view(torch.uint8))
-    return [bytes(torch.cat(parts).tolist()) for parts in by_device.values()]
+            alike[x.device, x.dtype].append(x if x.dim() else x[None])
+    return [bytes(torch.cat(parts).detach().view(torch.uint8).tolist()) for parts in alike.values()]
 
 
 def _values_of(tables: list[dict[Any, Any]]) -> Iterator[Any]:

@@ -12,8 +12,8 @@ from ...weights.layers import LowBitLinear
 class _Int4Linear(nn.Module):
     def __init__(self, matrix: LowBitMatrix, bias: Tensor | None) -> None:
         super().__init__()
-        if matrix.zeros is not None or matrix.offsets is not None or matrix.order is not None:
-            raise NotImplementedError("this peer takes symmetric groups in their order")
+        if any(plane is not None for plane in (matrix.zeros, matrix.offsets, matrix.order, matrix.table)):
+            raise NotImplementedError("this peer takes symmetric groups in their order, with no table")
         pack, self.matmul = int4_matmul(matrix.codes.device.type)
         self.group_size, self.bias = matrix.group_size, bias
         self.codes = nn.Buffer(pack(unpack(matrix.codes, 4)))
