@@ -60,6 +60,7 @@ def test_control_tokens_outside_the_byte_alphabet_have_one_id_each():
         ("qwen2", "1111", ["1"] * 4),
         ("dbrx", "1111", ["11", "1", "1"]),
         ("gpt-2", "1111", ["11", "11"]),
+        ("superbpe", "1111111", ["1", "11", "1", "11", "1"]),
         ("qwen2", "aA", ["aA"]),
         ("gpt-4o", "aA", ["a", "A"]),
         ("qwen2", "a\u0301", ["a", "Ì", "ģ"]),

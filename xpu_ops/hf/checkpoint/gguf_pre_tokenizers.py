@@ -23,7 +23,9 @@ _BLANKS = r"\s+(?!\S)|\s+"
 _BREAKS = rf"\s*[\r\n]+|{_BLANKS}"
 _DIGIT, _THREE_DIGITS, _NUMBER = r"\p{N}", r"\p{N}{1,3}", r"\p{N}+"
 _GPT2 = rf"'(?:[stmd]|re|ve|ll)| ?\p{{L}}+| ?{_NUMBER}|{_SIGNS}|{_BLANKS}"
-_THOUSANDS = "(?:[0-9]{3})+(?![0-9])"
+# Digits in threes from the right, each with what follows it. Only a number's first group looks ahead to its end.
+_FIRST_GROUP = "(?<![0-9]{3})(?=(?:[0-9]{3})+(?![0-9]))"
+_THOUSANDS = f"(?:{_FIRST_GROUP}|(?<=[0-9]{{3}}))[0-9]{{3}}(?:(?![0-9])(?:(?!{_FIRST_GROUP}).)+)?"
 _LINES = r"[^\n]+|\n+"
 _CLAUSES = r" ?[^\s()|.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c]+"
 _HAN_AND_KANA = r"[\u4e00-\u9fa5\u3040-\u30ff]+"
@@ -83,7 +85,7 @@ _GROUPS = {
     "deepseek-v3 hunyuan-dense joyai-llm": WordRules((_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_V3)),
     "poro-chat bloom gpt3-finnish": WordRules((_CLAUSES,)),
     "viking": WordRules((_CLAUSES, _DIGIT)),
-    "superbpe": WordRules((_NUMBER, f"(?={_THOUSANDS}).(?:(?!{_THOUSANDS}).)*")),
+    "superbpe": WordRules((_NUMBER, _THOUSANDS)),
     "gemma4 sarvam-moe domyn-small": WordRules((_LINES,), is_byte_level=False),
 }
 WORD_RULES = {name: rules for names, rules in _GROUPS.items() for name in names.split()}
