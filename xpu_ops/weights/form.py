@@ -1,5 +1,6 @@
 """The one form of a low-bit matrix, which every format is turned into and every kernel reads."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -208,9 +209,10 @@ def pack(codes: Tensor, bits: int) -> Tensor:
     nibbles = (halves[:, :, 0] | halves[:, :, 1] << 4).flatten(1)
     if bits == 4:
         return nibbles
-    shifts = _high_shifts(bits, codes.device)
-    highs = (codes >> 4).unflatten(1, (-1, len(shifts), 4)) << shifts
-    return torch.cat((nibbles, highs.sum(2, dtype=torch.uint8).flatten(1)), 1)
+    shifts = range(0, 8, bits - 4)
+    quads = (codes >> 4).flatten().view(torch.int32).unflatten(0, (-1, len(shifts)))  # four codes to an operation
+    highs = functools.reduce(torch.bitwise_or, (quads[:, number] << shift for number, shift in enumerate(shifts)))
+    return torch.cat((nibbles, highs.view(torch.uint8).view(len(codes), codes.shape[1] // len(shifts))), 1)
 
 
 def unpack(plane: Tensor, bits: int) -> Tensor:
@@ -221,12 +223,9 @@ def unpack(plane: Tensor, bits: int) -> Tensor:
     codes = torch.cat((blocks & 15, blocks >> 4), 2).flatten(1)
     if bits == 4:
         return codes
-    highs = plane[:, end:].unflatten(1, (-1, 1, 4)) >> _high_shifts(bits, plane.device)
+    shifts = torch.arange(0, 8, bits - 4, dtype=torch.uint8, device=plane.device)[:, None]
+    highs = plane[:, end:].unflatten(1, (-1, 1, 4)) >> shifts
     return codes | (highs.flatten(1) & (1 << bits - 4) - 1) << 4
-
-
-def _high_shifts(bits: int, device: torch.device) -> Tensor:
-    return torch.arange(0, 8, bits - 4, dtype=torch.uint8, device=device)[:, None]
 
 
 def row_pieces(rows: int, columns: int, device: torch.device) -> Iterator[slice]:
