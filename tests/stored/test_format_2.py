@@ -104,3 +104,10 @@ def test_a_state_dict_loads_into_the_model_that_the_same_call_builds(case, devic
     assert_still_saves(model, case, tmp_path / "own")
     model.save_pretrained(tmp_path / "given", state_dict=state)
     assert_as_stored(xpu_ops.load(tmp_path / "given", device=device), case)
+
+
+def test_bits_8_still_takes_a_q6_k_file(device):
+    file = STORED / "q6_k/model.gguf"
+    assert_as_stored(xpu_ops.load(file, bits=8, device=device, dtype="float32"), "q6_k")
+    with pytest.raises(ValueError, match="has 6 bits already"):
+        xpu_ops.load(file, bits=4, device=device)

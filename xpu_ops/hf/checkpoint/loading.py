@@ -140,7 +140,7 @@ def _load(
         checkpoint = read_checkpoint(source, settings, WeightFiles(named, variant, pickles, weights_only))
         own_generation = read_generation_settings(source, named)
     if stored_bits := {stored.bits for stored in checkpoint.values()} - {0}:
-        if recipe and recipe.bits != min(stored_bits):
+        if recipe and recipe.bits != (4 if 4 in stored_bits else 8):  # bits=8 also takes codes of 5 and 6 bits
             raise refusal(source.name, f"it has {min(stored_bits)} bits already, and is not rounded again: drop bits")
         recipe = None
     layers = getattr(config.get_text_config(), "num_hidden_layers", 0)
