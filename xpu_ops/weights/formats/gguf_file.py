@@ -16,6 +16,8 @@ _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _STRING, _ARRAY = 8, 9
 _MAX_RANK = 4
 _MAX_ENTRIES, _MAX_ITEMS = 1 << 16, 1 << 22  # of settings or tensors; of an array. Gemma has 2^18 tokens.
+_MAX_TEXT, _MAX_NAME = 1 << 26, 1 << 10  # bytes of a value; of a setting's or a tensor's name
+_LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,16 @@ class _Cursor:
         return count
 
     def text(self) -> str:
-        start = self.advance(self.count("Q", _MAX_ITEMS * 16, "bytes of text"))
+        start = self.advance(self.count("Q", _MAX_TEXT, "bytes of text"))
         return self.content[start : self.at].decode(errors="replace")
+
+    def name(self) -> str:
+        """It becomes the subject of errors, so it is escaped to stay on one line."""
+        self.subject = f"the entry after {self.subject}"
+        start = self.advance(self.count("Q", _MAX_NAME, "bytes of name"))
+        name = self.content[start : self.at].decode(errors="replace")
+        self.subject = name if name.isprintable() else repr(name)
+        return self.subject
 
     def value(self, kind: int, is_item: bool = False) -> Any:
         if kind in _SCALARS:
@@ -60,7 +70,20 @@ class _Cursor:
         kind, count = self.number("I"), self.count("Q", _MAX_ITEMS, "items")
         if kind in _SCALARS:
             return list(self.numbers(_SCALARS[kind], count))
-        return [self.value(kind, is_item=True) for _ in range(count)]
+        return self.texts(count) if kind == _STRING else [self.value(kind, is_item=True) for _ in range(count)]
+
+    def texts(self, count: int) -> list[str]:
+        """`text` in a loop of its own, since a vocabulary and its merges may be a million strings."""
+        content, at, length_at, texts = self.content, self.at, _LENGTH.unpack_from, []
+        size = len(content)
+        for _ in range(count):
+            start = at + _LENGTH.size
+            if start > size or (length := length_at(content, at)[0]) > _MAX_TEXT or start + length > size:
+                break
+            at = start + length
+            texts.append(content[start:at].decode("utf-8", "replace"))
+        self.at = at
+        return texts + [self.text() for _ in range(count - len(texts))]  # which names the damage
 
 
 def read_header(path: Path) -> Header:
@@ -79,20 +102,18 @@ def _parse(cursor: _Cursor) -> Header:
     tensor_count, setting_count = (cursor.count("Q", _MAX_ENTRIES, what) for what in ("tensors", "settings"))
     settings = {}
     for _ in range(setting_count):
-        key = cursor.text()
-        cursor.subject = key[:80]
+        key = cursor.name()
         settings[key] = cursor.value(cursor.number("I"))
     entries = {}
     for _ in range(tensor_count):
-        name = cursor.text()
-        cursor.subject = name[:80]
+        name = cursor.name()
         if name in entries:
             raise refusal(name, f"{path} holds it twice")
         shape = cursor.numbers("Q", cursor.count("I", _MAX_RANK, "dimensions"))[::-1]
         entries[name] = (shape, cursor.number("I"), cursor.number("Q"))
     alignment = settings.get("general.alignment", 32)
     if type(alignment) is not int or alignment <= 0:
-        raise refusal(path, f"expected a positive general.alignment, got {alignment!r}")
+        raise refusal(path, f"expected a positive general.alignment, got {alignment!r:.40}")
     reached = data = cursor.at + -cursor.at % alignment
     tensors = {}
     for name, (shape, kind, offset) in sorted(entries.items(), key=lambda entry: entry[1][2]):
