@@ -3,89 +3,22 @@
 import math
 import struct
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import xpu_ops
-from tests.hf.tiny import tiny_model, tokens
+from tests.hf.tiny import tiny_model
+from tests.weights.gguf_writer import Kind, assert_computes_as, write
 from tests.weights.support import assert_generates, assert_same_state, bits_of
 from xpu_ops.weights.formats.gguf_file import read_header
-
-gguf = pytest.importorskip("gguf")
-Kind = gguf.GGMLQuantizationType
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 LONG = {"type": "longrope", "short_factor": [1.0 + n for n in range(6)], "long_factor": [2.0 + n for n in range(6)]}
 NINE_HEADS = {"hidden_size": 288, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 32}
 GEMMA = {"query_pre_attn_scalar": 16, "sliding_window": 4}
-
-
-def write(path, model, architecture, kind=Kind.F32, settings=None, tensors=None, **options):
-    """As llama.cpp's converter does. Gives `model` the weights that the file means."""
-    config, writer = model.config, gguf.GGUFWriter(path, architecture, **options)
-    (number,) = (number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    own = {
-        "block_count": config.num_hidden_layers,
-        "context_length": config.max_position_embeddings,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": getattr(config, "head_dim", 16),
-        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-    }
-    for key, value in (own | (settings or {})).items():
-        writer.add_key_value(f"{architecture}.{key}", value, gguf.GGUFValueType.get_type(value))
-    writer.add_token_list([f"t{number}" for number in range(100)] + ["<|eot_id|>"])
-    writer.add_eos_token_id(2)
-    for name, parameter in model.named_parameters():
-        own_kind = kind if parameter.dim() == 2 else Kind.F32
-        values = parameter.detach().numpy() + ("gemma" in architecture and name.endswith("norm.weight"))
-        blocks = gguf.quantize(values, own_kind)
-        if parameter.dim() == 2:
-            parameter.data = torch.tensor(gguf.dequantize(blocks, own_kind))
-        if architecture in ("llama", "granite", "smollm3") and ("q_proj" in name or "k_proj" in name):
-            heads = config.num_attention_heads if "q_proj" in name else config.num_key_value_heads
-            blocks = blocks.reshape(heads, 2, -1, *blocks.shape[1:]).swapaxes(1, 2).reshape(blocks.shape)
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), blocks, raw_dtype=own_kind)
-    for name, values in (tensors or {}).items():
-        writer.add_tensor(name, np.asarray(values, np.float32))
-    finish(writer)
-    return path
-
-
-def finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def assert_computes_as(model, meant):
-    ids = tokens(1, 70)
-    torch.testing.assert_close(model(ids.to(model.device)).logits.cpu(), meant(ids).logits, atol=2e-4, rtol=2e-4)
-
-
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q4_K", "Q5_K", "Q6_K"])
-def test_random_blocks_decode_as_in_gguf(device, tmp_path, name):
-    kind, random = Kind[name], np.random.default_rng(0)
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(256, size=(5, 512 // weights, size), dtype=np.uint8)
-    halves = slice(208, 210) if name == "Q6_K" else slice(0, 2 if name.endswith("0") else 4)
-    # Powers of two, so that a K type's products are exact too.
-    factors = np.ldexp(random.choice([-1.0, 1.0], blocks[..., halves][..., ::2].shape), -random.integers(12))
-    blocks[..., halves] = factors.astype(np.float16).view(np.uint8)
-    writer = gguf.GGUFWriter(tmp_path / "one.gguf", "llama")
-    writer.add_tensor("one", blocks.reshape(5, -1), raw_dtype=kind)
-    finish(writer)
-    matrix = read_header(tmp_path / "one.gguf").tensors["one"].stored().read(device)
-    assert matrix.bits == (4 if name.startswith("Q4") else 8)
-    assert np.array_equal(matrix.dequantize(torch.float32).cpu(), gguf.dequantize(blocks.reshape(5, -1), kind))
 
 
 @pytest.mark.parametrize(
@@ -210,10 +143,10 @@ UP = b"blk.1.ffn_up.weight"  # followed by its rank, two sizes, its type and its
         (lambda x: overwritten(x, UP, 4, "QQ", 2**40, 2**40), r"ffn_up\.weight: .* is truncated"),
         (lambda x: overwritten(x, UP, 4, "QQ", 96, 64), r"up_proj\.weight: .* \[96, 64\], but it has \[64, 96\]"),
         (lambda x: overwritten(x, UP, 4, "Q", 48), r"ffn_up\.weight: .* no whole blocks of Q4_0"),
-        (lambda x: overwritten(x, UP, 20, "I", 20), r"ffn_up\.weight: its type IQ4_NL is not supported"),
+        (lambda x: overwritten(x, UP, 20, "I", 99), r"ffn_up\.weight: its type 99 is not supported"),
         (lambda x: overwritten(x, UP, 20, "I", 8), "overlaps the tensor before it"),
         (lambda x: x[:-18] + struct.pack("<e", math.nan) + x[-16:], r"output\.weight: its scales hold NaN"),
-        (lambda x: x.replace(UP, b"blk.1.ssm_in.weight"), r"ssm_in\.weight: a dense llama model has no such tensor"),
+        (lambda x: x.replace(UP, b"blk.1.ssm_in.weight"), r"ssm_in\.weight: a llama model has no such tensor"),
         (lambda x: x.replace(UP, b"blk.7.ffn_up.weight"), r"layers\.7\.mlp\.up_proj\.weight: .* no such tensor"),
         (lambda x: x.replace(b"llama", b"mamba"), r"general\.architecture: expected one of .* got 'mamba'"),
         (lambda x: x.replace(b"block_count", b"block_kount"), r"llama\.block_count: expected a positive int, got None"),

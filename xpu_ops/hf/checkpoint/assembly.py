@@ -45,7 +45,7 @@ def assemble(
             None, config=config, state_dict=state, dtype=dtype, output_loading_info=True, **options
         )
         if missing := sorted(outcome["missing_keys"]):
-            raise _lack(missing)
+            raise lack_of(missing)
         matrices = [(matrix, _placed(matrix, names, checkpoint)) for matrix in find_matrices(model)]
         # Those that transformers merged, cast or has no use for.
         if not (unplaced := held - {name for _, name in matrices}):
@@ -129,10 +129,10 @@ def _check_against(skeleton: Any, checkpoint: Checkpoint) -> None:
     # Names may differ, and a model may compute a few tensors itself. But not half of them.
     if sum(p.numel() for p in skeleton.parameters()) > 2 * sum(stored.size for stored in checkpoint.values()):
         present = set(own_names.values())
-        raise _lack([name for name, _ in skeleton.named_parameters() if name not in present])
+        raise lack_of([name for name, _ in skeleton.named_parameters() if name not in present])
 
 
-def _lack(names: list[str]) -> ValueError:
+def lack_of(names: list[str]) -> ValueError:
     return refusal(names[0], "the checkpoint lacks this tensor" + f" and {len(names) - 1} more" * (len(names) > 1))
 
 

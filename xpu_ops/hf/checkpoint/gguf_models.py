@@ -1,37 +1,27 @@
-"""A GGUF file as a transformers checkpoint: its tensors under their names there, as they were before conversion."""
+"""A GGUF file, or a set of shards, as a transformers checkpoint."""
 
-import functools
 import re
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
+from ...weights.formats.gguf_blocks import GgufTensor
 from ...weights.formats.gguf_file import Header, read_header
 from ...weights.formats.stored import Checkpoint, refusal
-from .gguf_configs import ROPE_TENSORS, Architecture, architecture_of, config_of
+from .assembly import lack_of
+from .gguf_architectures import architecture_of
+from .gguf_configs import config_of
 from .gguf_generation import generation_settings
+from .gguf_tensors import checkpoint_of
 from .sources import Repository
 
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_INNER = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_qkv": "self_attn.qkv_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-_NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)")
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_PROJECTOR = "a vision or audio projector (mmproj)"
+_COMPANIONS = {
+    "mmproj": _PROJECTOR,
+    "projector": _PROJECTOR,
+    "adapter": "an adapter",
+    "imatrix": "an importance matrix",
+}
 
 
 def read_gguf(source: Repository, file: str) -> tuple[Any, Checkpoint, dict[str, Any]]:
@@ -39,44 +29,43 @@ def read_gguf(source: Repository, file: str) -> tuple[Any, Checkpoint, dict[str,
     header = merged_header(source, str(file))
     architecture = architecture_of(header)
     config = config_of(header, architecture)
-    heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}
-    checkpoint: Checkpoint = {}
-    for name, tensor in header.tensors.items():
-        if name in ROPE_TENSORS:
-            continue
-        own_name, stem = _renamed(name, architecture)
-        if tensor.type.bits and len(tensor.shape) != 2:
-            raise refusal(name, f"expected a matrix of {tensor.type.name}, got the shape {list(tensor.shape)}")
-        if architecture.interleaves and stem in heads:
-            stored = tensor.stored(functools.partial(_in_halves, heads=heads[stem]))
-        elif architecture.norms_hold_one and stem.endswith("norm"):
-            stored = tensor.stored(lambda weight: weight.float() - 1)
-        else:
-            stored = tensor.stored()
-        checkpoint[own_name] = stored
-    return config, checkpoint, generation_settings(header)
+    return config, checkpoint_of(header, architecture, config), generation_settings(header)
+
+
+def check_names(skeleton: Any, checkpoint: Checkpoint) -> None:
+    """The tensors have the model's own names, so one too many or too few shows before anything is read."""
+    config, expected = skeleton.config, skeleton.state_dict().keys()
+    if extra := sorted(checkpoint.keys() - expected):
+        raise refusal(extra[0], f"the {config.model_type} model that the file describes has no such tensor")
+    tied = {"lm_head.weight"} if config.tie_word_embeddings else set()
+    if missing := sorted(expected - checkpoint.keys() - tied):
+        raise lack_of(missing)
 
 
 def merged_header(source: Repository, file: str) -> Header:
-    count = int(found[1]) if (found := _SHARD.search(file)) else 1
-    files = [_SHARD.sub(f"-{number:05}-of-{count:05}.gguf", file) for number in range(1, max(count, 1) + 1)]
-    first, *others = (read_header(source.require(name)) for name in files)
-    if (expected := first.settings.get("split.count") or 1) != count:
-        raise refusal(Path(file).name, f"it is one of {expected} shards, whose names must end in -00001-of-N.gguf")
-    for header in others:
-        first.tensors.update(header.tensors)
-    return first
+    """The settings of the first shard, with the tensors of all."""
+    header, name = read_header(source.require(file)), Path(file).name
+    if (count := header.settings.get("split.count") or 1) != 1:
+        if type(count) is not int or not (found := _SHARD.search(file)) or int(found[1]) != count:
+            raise refusal(name, f"it is one of {count!r:.20} shards, whose names must end in -00001-of-N.gguf")
+        files = [_SHARD.sub(f"-{number:05}-of-{count:05}.gguf", file) for number in range(1, count + 1)]
+        header = _merged({each: header if each == file else read_header(source.require(each)) for each in files})
+    is_projector = header.settings.get("general.architecture") == "clip"
+    if kind := _PROJECTOR if is_projector else _COMPANIONS.get(str(header.settings.get("general.type"))):
+        raise refusal(name, f"it is {kind}, and no language model: pass the GGUF file of the model that it belongs to")
+    return header
 
 
-def _renamed(name: str, architecture: Architecture) -> tuple[str, str]:
-    """Also returns the name's stem."""
-    layer, stem, kind = found.groups() if (found := _NAME.fullmatch(name)) else (None, "", "")
-    names = {**_INNER, **architecture.names} if layer else _OUTER
-    if stem not in names:
-        raise refusal(name, f"a dense {architecture.model_type} model has no such tensor")
-    return f"model.layers.{layer}.{names[stem]}.{kind}" if layer else f"{names[stem]}.{kind}", stem
-
-
-def _in_halves(rows: Tensor, heads: int) -> Tensor:
-    """llama.cpp rotates neighbouring rows of a head, and transformers its two halves."""
-    return rows.unflatten(0, (heads, -1, 2)).transpose(1, 2).reshape(rows.shape)
+def _merged(shards: dict[str, Header]) -> Header:
+    first = next(iter(shards.values()))
+    tensors: dict[str, GgufTensor] = {}
+    for number, (file, shard) in enumerate(shards.items()):
+        if (own := shard.settings.get("split.no", number)) != number:
+            raise refusal(Path(file).name, f"expected split.no to be {number}, got {own!r:.20}: it is another shard")
+        if twice := sorted(shard.tensors.keys() & tensors.keys()):
+            raise refusal(twice[0], f"{Path(file).name} and an earlier shard both hold it: they are of different sets")
+        tensors |= shard.tensors
+    if (expected := first.settings.get("split.tensors.count", len(tensors))) != len(tensors):
+        cause = f"expected {expected!r:.20} tensors, but the shards hold {len(tensors)}: they are of different sets"
+        raise refusal("split.tensors.count", cause)
+    return Header(first.settings, tensors)

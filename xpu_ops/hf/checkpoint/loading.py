@@ -21,7 +21,7 @@ from .configs import (
     read_config,
     read_generation_settings,
 )
-from .gguf_models import read_gguf
+from .gguf_models import check_names, read_gguf
 from .names import locate, locate_base
 from .quantizing import Recipe, settle
 from .sources import Repository, WeightFiles, read_checkpoint
@@ -152,8 +152,8 @@ def _load(
     skeleton = None
     try:
         skeleton = empty_model(config, trusts, vision, **implementations)
-        if file and (extra := sorted(checkpoint.keys() - skeleton.state_dict().keys())):
-            raise refusal(extra[0], f"the {config.model_type} model that the file describes has no such tensor")
+        if file:
+            check_names(skeleton, checkpoint)
         model = assemble(skeleton, dict(checkpoint), recipe, device, dtype, options)
     except BadCheckpoint:
         # Nothing else opens it as it is: its vision tower is low-bit too, say, or it has another head.
