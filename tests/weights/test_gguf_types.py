@@ -109,6 +109,9 @@ def test_a_type_stays_near_its_size(device, tmp_path, name):
     in_memory = sum(plane.nbytes for plane in tensor.stored().read(device).buffers())
     in_file, bits = (8 * size / (64 * 1024) for size in (tensor.bytes, in_memory))
     assert bits <= (6 if in_file < 4 else 1.15 * in_file)
+    page = (Path(__file__).parents[2] / "docs" / "gguf.md").read_text(encoding="utf-8")
+    row = re.search(rf"^\| [\w, ]*\b{name}\b[\w, ]* \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|", page, re.MULTILINE)
+    assert list(map(float, row.groups())) == pytest.approx([in_file, bits, bits / in_file], abs=0.01)
 
 
 @pytest.mark.parametrize("name", ["Q6_K", "F32"])
