@@ -31,7 +31,7 @@ torch.testing.assert_close(model(ids[:, 7:], **kept).logits, expected, rtol=1e-4
 """
 
 
-def test_a_second_turn_keeps_its_causal_mask_where_an_xpu_is_present():
+def test_a_second_turn_keeps_its_causal_mask_where_an_xpu_is_present(runtime):
     run_python(SECOND_TURN)
 
 

@@ -1,8 +1,11 @@
 """Random low-bit matrices, and their values by the plain formula."""
 
+import copy
+
 import pytest
 import torch
 
+import xpu_ops
 from xpu_ops.weights.form import LowBitMatrix
 from xpu_ops.weights.layers import LowBitLayer
 
@@ -58,6 +61,12 @@ def random_matrix(
     if is_ordered:
         values = torch.empty_like(values).index_copy_(1, order.long(), values)
     return LowBitMatrix(bits, codes, scales, zeros=zeros, offsets=offsets, order=order, table=table), values
+
+
+def stock_twin(model):
+    twin = xpu_ops.dequantize(copy.deepcopy(model))
+    xpu_ops.unpatch(twin)
+    return twin
 
 
 def low_bit_layers(model):

@@ -1,6 +1,5 @@
 """Codes of 5 and 6 bits, and codes that index a table: from the op to the plan and to a saved folder."""
 
-import copy
 import pickle
 
 import pytest
@@ -10,7 +9,7 @@ import xpu_ops
 from tests.decode.compare import assert_planned, padded, pair
 from tests.hf.tiny import tiny_model, tokens
 from tests.support import each_float, poisoned, same_bits
-from tests.weights.support import OTHER_FORMS, each_other_form, random_matrix
+from tests.weights.support import OTHER_FORMS, each_other_form, random_matrix, stock_twin
 from xpu_ops.ops.low_bit import low_bit_linear
 from xpu_ops.weights.form import LowBitMatrix, LowBitStack, pack, unpack
 
@@ -34,8 +33,7 @@ def recoded(model, forms):
 
 
 def assert_follows_its_weights(model, device):
-    stock = xpu_ops.dequantize(copy.deepcopy(model))
-    xpu_ops.unpatch(stock)
+    stock = stock_twin(model)
     for inputs in {"input_ids": tokens(1, 3, device)}, padded(device):
         assert_planned(stock, model, inputs)
 
@@ -116,12 +114,12 @@ def test_a_table_that_changes_no_longer_shares_a_launch(device):
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_they_save_as_bytes_and_pickle_as_they_are(family, tmp_path):
+def test_they_save_as_bytes_and_pickle_as_they_are(family, tmp_path, device):
     forms = [form for form in OTHER_FORMS if "shift" not in form] + [{"bits": 5, "shift": "zeros"}]
-    model, ids = recoded(tiny_model(family, **WIDE), forms), tokens(1, 12)
+    model, ids = recoded(tiny_model(family, **WIDE).to(device), forms), tokens(1, 12, device)
     model.save_pretrained(tmp_path)
     expected = model(ids).logits
-    torch.testing.assert_close(xpu_ops.load(tmp_path, device="cpu")(ids).logits, expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(xpu_ops.load(tmp_path, device=device)(ids).logits, expected, atol=1e-4, rtol=1e-4)
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, expected)
 
 
@@ -133,20 +131,20 @@ def test_a_table_of_fractions_is_not_saved(tmp_path):
 
 
 @pytest.mark.parametrize("form", OTHER_FORMS[:3], ids=str)
-def test_a_state_dict_with_the_codes_in_bytes_loads(form):
+def test_a_state_dict_with_the_codes_in_bytes_loads(form, device):
     (matrix, _), (source, values) = random_matrix(4, 128, **form), random_matrix(4, 128, **form)
     raised = 0 if "shift" in form else 128 - 2 ** (matrix.bits - 1)
     state = source.state_dict() | {"codes": unpack(source.codes, matrix.bits) + raised}
-    assert torch.equal(LowBitMatrix(8, **state).dequantize(torch.float32), values.float())
-    matrix.load_state_dict(state)
-    assert matrix.bits == form["bits"] and torch.equal(matrix.dequantize(torch.float32), values.float())
+    assert torch.equal(LowBitMatrix(8, **state).to(device).dequantize(torch.float32).cpu(), values.float())
+    matrix.to(device).load_state_dict(state)
+    assert matrix.bits == form["bits"] and torch.equal(matrix.dequantize(torch.float32).cpu(), values.float())
     state["codes"][0, 0] = 255
     with pytest.raises(RuntimeError, match="size mismatch for codes"):
         matrix.load_state_dict(state)
 
 
-def test_codes_and_their_table_stay_together():
-    plain, indexing, other = (random_matrix(4, 64, 4, has_table=has)[0] for has in (False, True, True))
+def test_codes_and_their_table_stay_together(device):
+    plain, indexing, other = (random_matrix(4, 64, 4, has_table=has)[0].to(device) for has in (False, True, True))
     other.table.neg_()
     for parts in (indexing, other), (indexing, plain), (plain, indexing):
         with pytest.raises(ValueError, match="expected matrices that all have the same table"):

@@ -12,7 +12,7 @@ from tests.decode.compare import assert_planned
 from tests.decode.models import MODELS, driven, is_plannable
 from tests.hf.tiny import tiny_model, tokens
 from tests.weights.gguf_writer import Kind, assert_computes_as, write
-from tests.weights.support import assert_same_state, bits_of
+from tests.weights.support import assert_same_state, bits_of, stock_twin
 from xpu_ops.weights.form import LowBitStack
 from xpu_ops.weights.formats.gguf_file import read_header
 
@@ -122,7 +122,7 @@ def test_a_plain_file_loads_and_is_quantised(device, tmp_path, name):
     assert_computes_as(xpu_ops.load(file, device=device), meant)
     model = xpu_ops.load(file, bits=4, device=device)
     assert len(stacks_of(model)) == 4
-    assert_computes_as(model, xpu_ops.dequantize(xpu_ops.quantize(meant.to(device))).cpu())
+    assert_computes_as(model, stock_twin(xpu_ops.quantize(meant.to(device))).cpu())
 
 
 @needs_5

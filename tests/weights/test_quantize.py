@@ -11,7 +11,7 @@ from torch import nn
 
 import xpu_ops
 from tests.hf.tiny import tiny_model, tokens
-from tests.weights.support import assert_same_state, bits_of, low_bit_layers
+from tests.weights.support import assert_same_state, bits_of, low_bit_layers, stock_twin
 from xpu_ops.weights.quantizer import quantize_matrix
 
 GREEDY = {"max_new_tokens": 4, "min_new_tokens": 4, "do_sample": False}
@@ -25,12 +25,6 @@ def model(device):
 @pytest.fixture
 def ids(device):
     return tokens(device=device)
-
-
-def stock_twin(model):
-    twin = xpu_ops.dequantize(copy.deepcopy(model))
-    xpu_ops.unpatch(twin)
-    return twin
 
 
 def assert_close(got, expected):
@@ -256,10 +250,10 @@ def test_bad_arguments_change_nothing(arguments, error, message):
         ("longcat_flash", {}, "mlp.router.classifier"),
     ],
 )
-def test_a_router_stays_in_floating_point(family, settings, router):
+def test_a_router_stays_in_floating_point(family, settings, router, device):
     if family not in pytest.importorskip("transformers").CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {family}")
-    model = xpu_ops.quantize(tiny_model(family, **settings))
+    model = xpu_ops.quantize(tiny_model(family, **settings).to(device))
     routers = [name for name, reason in left_out(model).items() if reason == "it routes tokens to experts"]
     assert f"model.layers.0.{router}" in routers and all(name.endswith(router.split(".")[-1]) for name in routers)
     assert not any("xpu_ops" in key for module in xpu_ops.dequantize(model).modules() for key in vars(module))
