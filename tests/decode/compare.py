@@ -58,13 +58,14 @@ def run(model, inputs, seed=0, **options):
     return model.generate(**inputs, return_dict_in_generate=True, output_logits=True, output_scores=True, **options)
 
 
-def logits_along(model, text, prompt):
+def logits_along(model, text, prompt, **options):
     """The logits before each token of `text` after the first `prompt`, from a `generate` that has to follow it."""
 
     def follow(ids, scores):
         return torch.full_like(scores, -torch.inf).scatter_(1, text[:, ids.shape[1], None], 0)
 
-    options = {"max_new_tokens": text.shape[1] - prompt, "logits_processor": transformers.LogitsProcessorList([follow])}
+    options["max_new_tokens"] = text.shape[1] - prompt
+    options["logits_processor"] = transformers.LogitsProcessorList([follow])
     return torch.stack(run(model, {"input_ids": text[:, :prompt]}, eos_token_id=None, **options).logits)
 
 

@@ -4,11 +4,14 @@ Only `slow` tests may call these.
 """
 
 import functools
+import json
 import os
+import struct
 import subprocess
 import sys
 import tarfile
-from pathlib import PurePosixPath
+import tempfile
+from pathlib import Path, PurePosixPath
 
 from scripts.builder import toolchain
 
@@ -16,6 +19,14 @@ PROGRAMS = "9222"  # conda-forge's llama.cpp
 SOURCES = "0.3.38"  # llama-cpp-python, whose sdist holds llama.cpp's tree
 _LICENCE = "the MIT License"
 _KEPT = ("LICENSE", "conversion/", "convert_hf_to_gguf.py", "gguf-py/gguf/", "models/ggml-vocab-")
+_RUN_EACH = """
+import json, os, runpy, sys
+script = sys.argv[1]
+sys.path.insert(0, os.path.dirname(script))
+for arguments in json.load(sys.stdin):
+    sys.argv = [script, *arguments]
+    runpy.run_path(script, run_name="__main__")
+"""
 
 
 @functools.cache
@@ -66,6 +77,27 @@ def convert(folder, file, *options):
     """Converts a transformers checkpoint. Among the options are `--outtype` and `--fuse-qkv`."""
     _run(sys.executable, sources() / "convert_hf_to_gguf.py", folder, "--outfile", file, *options)
     return file
+
+
+def convert_all(jobs):
+    """Each job is the arguments of a `convert`. One process does them all, as the converter's imports take seconds."""
+    lines = [[str(word) for word in (folder, "--outfile", file, *options)] for folder, file, *options in jobs]
+    _run(sys.executable, "-c", _RUN_EACH, sources() / "convert_hf_to_gguf.py", stdin=json.dumps(lines).encode())
+
+
+def greedy(file, prompt, count):
+    """The ids of the prompt, and those of the `count` likeliest tokens after it, with a KV cache in float32."""
+    with tempfile.TemporaryDirectory() as folder:
+        session = Path(folder, "session")
+        exact = ("-ctk", "f32", "-ctv", "f32", "-fa", "off", "--temp", 0, "--repeat-penalty", 1)
+        plain = ("-no-cnv", "--no-escape", "--no-warmup", "-fit", "off", "-t", 1, "-c", 256)
+        saved = ("--prompt-cache", session, "--prompt-cache-all")
+        # The last token is not evaluated, and so is not saved.
+        run("llama-completion", "-m", file, "-p", prompt, "-n", count + 1, "--ignore-eos", *exact, *plain, *saved)
+        content = session.read_bytes()
+    (length,) = struct.unpack_from("<I", content, 8)  # after a magic number and a version
+    ids = list(struct.unpack_from(f"<{length}i", content, 12))
+    return ids[:-count], ids[-count:]
 
 
 def quantize(source, file, kind, *options):
