@@ -7,7 +7,17 @@ import pytest
 import torch
 
 import xpu_ops
-from tests.decode.compare import STEPS, assert_planned, logits_along, model_calls, padded, pair, replays, run
+from tests.decode.compare import (
+    STEPS,
+    assert_planned,
+    assert_same_output,
+    logits_along,
+    model_calls,
+    padded,
+    pair,
+    replays,
+    run,
+)
 from tests.decode.models import is_plannable
 from tests.hf.compare import rms_error
 from tests.hf.tiny import LAYERS, tiny_model, tokens
@@ -75,6 +85,26 @@ def test_rope_scaling(kind, device):
     stop = got.sequences[0, -4].item()
     assert_planned(stock, model, {"input_ids": got.sequences[:1, :9]}, eos_token_id=stop)
     assert_planned(stock, model, {"input_ids": tokens(1, 15, device)})
+
+
+@torch.inference_mode()
+def test_longrope_in_a_model_that_was_made_in_inference_mode(device):
+    test_rope_scaling("longrope", device)
+
+
+def test_the_trial_step_leaves_no_trace_in_frequencies_that_are_written_in_place(device):
+    stock, model = pair("llama", device)
+
+    class Drifting(type(stock.model.rotary_emb)):
+        def forward(self, x, position_ids):
+            self.inv_freq.mul_(0.9)
+            return super().forward(x, position_ids)
+
+    for each in stock, model:
+        each.model.rotary_emb = Drifting(each.config).to(device)
+    assert_same_output(run(model, padded(device)), run(stock, padded(device)))
+    assert "trial step" in xpu_ops.patch(model).decode.detail
+    assert torch.equal(model.model.rotary_emb.inv_freq, stock.model.rotary_emb.inv_freq)
 
 
 def test_phi3_drops_its_cache_where_its_frequencies_change(device):

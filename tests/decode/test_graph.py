@@ -202,7 +202,7 @@ def traced(function, tensors):
         w = SimpleNamespace(positions=tracer.positions, **{k: tracer.values.stand_in(x) for k, x in tensors.items()})
         with tracer:
             y = function(F.embedding(tracer.ids, w.table), w)
-        if tracer.missing:
+        if tracer.refusal():
             raise Unplannable(tracer.refusal())
         result = tracer.values.view(y)
     return needed_by(result.node, tracer.values.nodes), result

@@ -53,6 +53,8 @@ class Tracer(TorchDispatchMode):
         self.values.nodes = [node for node in self.values.nodes if isinstance(node, Weight)]
         self.attention, self.recurrent = AttentionFollower(self.values, self.masks), RecurrentFollower(self.values)
         self.missing: dict[str, None] = {}
+        self.written: set[int] = set()
+        """Those of the kept storages that the step has written to."""
         self.ids = self.values.result(Token(1, torch.int64), (BATCH_SIZE, 1))
         self.positions = torch.full((BATCH_SIZE, 1), 5, dtype=torch.int64, device="cpu")
         # For each real tensor that follows from the position: what records it, should it ever meet an activation.
@@ -94,8 +96,7 @@ class Tracer(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags or not isinstance(result, Tensor):
             return result
         if schema_of(op).is_mutable:
-            if address(result) in self.kept:
-                self.missing[_CHANGES_WEIGHT] = None
+            self.written |= {address(result)} & self.kept
             if not is_constant:
                 values.constants.pop(address(result), None)
                 self._pasts.pop(address(result), None)
@@ -220,6 +221,8 @@ class Tracer(TorchDispatchMode):
 
     def refusal(self) -> str:
         """All that is missing, or nothing."""
+        if self.written:
+            self.missing[_CHANGES_WEIGHT] = None
         prefix = "the plan does not know its op "
         ops = [
             reason.removeprefix(prefix) for reason in self.missing if reason.startswith(prefix) and "," not in reason

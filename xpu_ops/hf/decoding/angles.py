@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ...decode.trace.tracer import Tracer
@@ -24,6 +25,7 @@ class AngleCall(NamedTuple):
     options: dict[str, Any]
     is_per_token: bool
     """Whether one position's angles may depend on the others', as under dynamic scaling and LongRoPE."""
+    writes_buffers: bool
 
     def __call__(self, hidden: Tensor, positions: Tensor) -> Any:
         def real(value: Any) -> Any:
@@ -63,7 +65,10 @@ def watch(real: nn.Module, twin: nn.Module, tracer: Tracer, calls: list[AngleCal
             for number, result in enumerate(results):
                 tracer.angles(len(calls), number, result)
             options = {name: symbol(value) for name, value in options.items()}
-            calls.append(AngleCall(real, tuple(map(symbol, arguments)), options, tracer.mixes_positions))
+            written = tracer.written & set(map(address, twin.buffers()))
+            tracer.written -= written  # the real module then runs for each token, and writes its own
+            is_per_token = tracer.mixes_positions or bool(written)
+            calls.append(AngleCall(real, tuple(map(symbol, arguments)), options, is_per_token, bool(written)))
 
     twin.register_forward_pre_hook(before)
     twin.register_forward_hook(after, with_kwargs=True)
@@ -74,6 +79,9 @@ def angles_kept(calls: list[AngleCall]) -> Iterator[None]:
     """Undoes what calls of these modules do to them. Dynamic scaling remembers the longest sequence."""
     undo = remember_angles(calls)
     try:
+        for table in (private.buffers_of(call.module) for call in calls if call.writes_buffers):
+            # One that was made in inference mode could not be written outside it.
+            table.update({name: x.clone() for name, x in table.items() if x is not None})
         yield
     finally:
         undo()
@@ -84,8 +92,12 @@ def remember_angles(calls: list[AngleCall]) -> Callable[[], None]:
         table for call in calls if call.is_per_token for table in (vars(call.module), private.buffers_of(call.module))
     ]
     kept = [dict(table) for table in tables]
+    values = [(x, x.clone()) for call in calls if call.writes_buffers for x in call.module.buffers()]
 
     def undo() -> None:
+        with torch.inference_mode():
+            for buffer, before in values:
+                buffer.copy_(before)
         for table, entries in zip(tables, kept, strict=True):
             table.update(entries)
             for name in table.keys() - entries.keys():

@@ -120,8 +120,8 @@ def _run(model: Any, tracer: Tracer, calls: list[AngleCall]) -> View:
         for key in caches.recurrent_keys(cache):
             caches.write(cache, key, [tracer.recurrent.state(key, *caches.read(cache, key))])
     logits = step()
-    if tracer.missing:
-        raise Unplannable(tracer.refusal())
+    if reason := tracer.refusal():
+        raise Unplannable(reason)
     return tracer.values.view(logits)
 
 
