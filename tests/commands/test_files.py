@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import xpu_ops
-from tests.commands.support import save_gguf, stock_answer
+from tests.commands.support import save_checkpoint, save_gguf, stock_answer
 from tests.commands.test_generate import assert_refused
 from tests.commands.test_serve import needs_server
 from tests.weights.vocabularies import sentencepiece
@@ -101,3 +101,15 @@ def test_a_streamed_answer_keeps_its_indentation(capsys):
         streamer.put(torch.tensor([token]))
     streamer.end()
     assert capsys.readouterr().out == text + "\n"
+
+
+def test_an_adapter_finds_the_file_that_it_was_trained_on(command, device, tmp_path):
+    peft = pytest.importorskip("peft")
+    save_checkpoint(tmp_path)  # other weights, in the same folder
+    path, pieces = save_gguf(tmp_path / "m.gguf")
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(xpu_ops.load(path, device=device, dtype=torch.float32), config)
+    model.save_pretrained(adapter := tmp_path / "adapter")
+    ids = torch.arange(8, device=device)[None]
+    torch.testing.assert_close(xpu_ops.load(adapter, device=device, dtype=torch.float32)(ids).logits, model(ids).logits)
+    assert command("chat", adapter, *FLAGS, stdin=b"Hi")[:2] == (0, greedy_answer(adapter, pieces, device))

@@ -156,3 +156,8 @@ def test_a_buffer_that_each_step_changes_keeps_the_model_off_the_plan(device):
     model = pair("llama", device)[1]
     model.model.norm = torch.nn.Sequential(model.model.norm, Fading().to(device))
     assert xpu_ops.patch(model).decode.detail == "it changes a weight or a buffer in each step"
+
+
+def test_a_window_past_the_limit_is_not_traced(device):
+    model = pair("mistral", device, sliding_window=(1 << 21) + 1)[1]
+    assert xpu_ops.patch(model).decode.detail == "its window is past 2097152 tokens"

@@ -153,8 +153,10 @@ def test_gpt_oss_loads_in_mxfp4(device, tmp_path, in_mxfp4):
     assert_generates(model)
     expected = memory.weight_bytes(in_mxfp4, torch.float32, memory.stored_bits({"quant_method": "mxfp4"}))
     assert expected == pytest.approx(model.get_memory_footprint(), rel=0.01)
-    model.save_pretrained(tmp_path / "again")
-    assert_loads_as(tmp_path / "again", in_mxfp4, device)
+    with pytest.warns(UserWarning, match="saved exactly, but in 8 bits"):
+        model.save_pretrained(tmp_path / "again")
+    again = assert_loads_as(tmp_path / "again", in_mxfp4, device)
+    assert {stack.bits for experts in experts_in(again) for stack in experts.stacks().values()} == {8}
 
 
 @needs_fused_experts

@@ -17,6 +17,7 @@ from tests.hf.tiny import tiny_model, tokens
 from tests.weights.gguf_writer import Kind, assert_computes_as, finish, gguf, write
 from tests.weights.support import assert_same_state
 from xpu_ops.hf.checkpoint import assembly
+from xpu_ops.hf.checkpoint.matrices import find_matrices
 from xpu_ops.weights.formats import gguf_blocks
 from xpu_ops.weights.formats.gguf_file import read_header
 
@@ -82,6 +83,13 @@ CASES = {
         "gemma3",
         GEMMA | {"layer_types": SLIDING_FIRST},
         {"attention.sliding_window": 4, "attention.sliding_window_pattern": 2, "attn_logit_softcapping": 0.5},
+    ),
+    "gemma3_with_ollamas_names": (
+        "gemma3_text",
+        "gemma3",
+        GEMMA | {"layer_types": SLIDING_FIRST, "rope_theta": 3e2, "rope_local_base_freq": 2e1},
+        {"attention.sliding_window": 4, "attention.sliding_window_pattern": 2, "rope.freq_base": 0.0}
+        | {"rope.global.freq_base": 3e2, "rope.local.freq_base": 2e1},
     ),
     "smollm3_with_a_pattern": (
         "smollm3",
@@ -272,3 +280,21 @@ def test_a_name_with_a_line_break(sound, tmp_path):
 def test_a_file_that_is_cut_anywhere(sound, tmp_path, share, is_in_header):
     (tmp_path / "m.gguf").write_bytes(sound[: 4 + int(share * (2500 if is_in_header else len(sound)))])
     assert_refused(tmp_path / "m.gguf", "is truncated")
+
+
+def test_a_type_that_became_a_smaller_one_is_refused(tmp_path):
+    path, name = write(tmp_path / "m.gguf", tiny_model("llama"), "llama", Kind.Q8_0, {}), b"blk.0.attn_norm.weight"
+    content = bytearray(path.read_bytes())
+    content[content.index(name) + len(name) + 12] = Kind.F16  # after its rank and its one dimension
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="leaves a gap after the tensor before it"):
+        xpu_ops.load(path)
+
+
+def test_floats_go_to_the_device_without_a_whole_copy_on_the_host(tmp_path):
+    path = write(tmp_path / "m.gguf", tiny_model("llama"), "llama", Kind.F16, {})
+    stored = read_header(path).tensors["token_embd.weight"].stored()
+    matrix = find_matrices(tiny_model("llama").bfloat16())[0]
+    with mock.patch.object(gguf_blocks, "read_whole", return_value=torch.zeros(2 * stored.size).byte()) as streamed:
+        assembly._fill(matrix, stored, None, torch.device("meta"))
+    streamed.assert_called_once()

@@ -209,3 +209,15 @@ def test_it_is_saved_pickled_and_copied_whole(kind, tmp_path):
         xpu_ops.load_tokenizer(tmp_path / "beside"),
     ):
         assert behaviour(again) == behaviour(tokenizer)
+
+
+def test_a_caller_chooses_each_end_of_a_text():
+    settings = sentencepiece("▁a")
+    tokenizer = build_tokenizer(settings)
+    bos, word = tokenizer.encode("a")
+    assert (bos, tokenizer.add_bos_token, tokenizer.add_eos_token) == (1, True, False)
+    assert build_tokenizer(settings, add_eos_token=True).encode("a") == [1, word, 2]
+    assert build_tokenizer(settings, add_bos_token=False).encode("a") == [word]
+    if not transformers.__version__.startswith("4."):
+        tokenizer.add_eos_token = True
+        assert tokenizer.encode("a") == [1, word, 2]

@@ -4,11 +4,12 @@ import json
 from unittest import mock
 
 import pytest
+import torch
 import transformers
 
 import xpu_ops
 from tests.commands.support import TEMPLATE, cache_on_hub, save_checkpoint, save_gguf
-from xpu_ops.hf.checkpoint.names import locate
+from xpu_ops.hf.checkpoint.names import locate, name_of
 
 FILES = [
     "README.md",
@@ -104,3 +105,23 @@ def test_what_has_no_tokenizer(tmp_path):
         xpu_ops.load_tokenizer(tmp_path / "gone:Q4_0")
     with pytest.raises(FileNotFoundError, match="For a GGUF file add its type: NAME:Q4_K_M"):
         xpu_ops.load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("other", ["Qwen3.5-4B", "Qwen3-4B-Instruct"])
+def test_a_type_never_picks_among_models(other, tmp_path):
+    for name in "Qwen3-4B", other:
+        (tmp_path / f"{name}-Q4_K_M.gguf").touch()
+    with pytest.raises(ValueError, match="several Q4_K_M files"):
+        locate(f"{tmp_path}:Q4_K_M", {})
+
+
+def test_a_files_name_on_the_hub_leads_back_to_it():
+    name = name_of(locate("some/model", {"subfolder": "Q8_0"}), "m.gguf")
+    assert locate(name, options := {}).name == "some/model" and options == {"gguf_file": "Q8_0/m.gguf"}
+
+
+def test_a_tokenizer_leaves_out_the_options_of_weights(tmp_path):
+    path, pieces = save_gguf(tmp_path / "m.gguf")
+    options = {"config": transformers.LlamaConfig(), "torch_dtype": torch.float16, "device_map": torch.device("cpu")}
+    xpu_ops.load_tokenizer(path, **options).save_pretrained(tmp_path / "saved")
+    assert len(xpu_ops.load_tokenizer(tmp_path / "saved")) == len(pieces)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -125,6 +126,12 @@ def _compressed(
         if tables.get(layer.matrix, name) != name and getattr(model.config, "tie_word_embeddings", False):
             del tensors["weight"]
         state |= {f"{name}.{key}": value for key, value in tensors.items()}
+    if wider := [name for name, x in (matrices | stacks).items() if compressed_tensors.saved_bits(x) > x.bits]:
+        warnings.warn(
+            f"xpu_ops: compressed-tensors has no codes of 5 or 6 bits and no tables, so {wider[0]} and others like it "
+            "are saved exactly, but in 8 bits. They then load in 8 bits: keep the file that they came from.",
+            stacklevel=1,
+        )
     return state, compressed_tensors.settings_of(matrices | stacks, unpacked)
 
 

@@ -107,9 +107,10 @@ class ModelChoice:
         """The configuration, and the tensors of a GGUF file."""
         with self._reading("configuration"):
             where, options = self._location()
+            source = _holder_of("config.json", where, options)
             if "gguf_file" in options:
-                return read_gguf(sources.Repository(where, {}), options["gguf_file"])[:2]
-            return read_config(sources.Repository(_holder_of("config.json", where), {}), self.trust_remote_code, {}), {}
+                return read_gguf(source, options["gguf_file"])[:2]
+            return read_config(source, self.trust_remote_code, {}), {}
 
     def tokenizer(self) -> Any:
         with self._reading("tokenizer"):
@@ -224,7 +225,7 @@ class ModelChoice:
             return False
         file = "tokenizer_config.json" if part == "tokenizer" else "config.json"
         try:
-            settings = sources.Repository(_holder_of(file, where), {}).read_json(file) or {}
+            settings = _holder_of(file, where, {}).read_json(file) or {}
         except (OSError, ValueError):
             return False
         if part == "tokenizer":
@@ -243,11 +244,11 @@ def stop_at_eos(model: Any, tokenizer: Any) -> Any:
     return model
 
 
-def _holder_of(file: str, where: str) -> str:
-    """`where`, or the base model of a PEFT adapter that lacks the file."""
+def _holder_of(file: str, where: str, options: dict[str, Any]) -> sources.Repository:
+    """`where`, or the base model of a PEFT adapter that lacks the file. A base that is a GGUF file joins `options`."""
     source = sources.Repository(where, {})
-    adapter = None if source.find(file) else source.read_json("adapter_config.json")
-    return (adapter or {}).get("base_model_name_or_path") or where
+    adapter = None if "gguf_file" in options or source.find(file) else source.read_json("adapter_config.json")
+    return names.locate_base(source, adapter, options) if adapter else source
 
 
 def _is_readable(where: str) -> bool:

@@ -83,7 +83,8 @@ def _fill(matrix: MatrixParameter, stored: Stored, recipe: Recipe | None, device
             raise refusal(next(iter(matrix.owners)), "a low-bit checkpoint of Conv1D layers is not supported")
         matrix.replace(stored.read(device).to(dtype))
         return
-    weight = stored.read(CPU)
+    # A tensor that will shrink waits on the host, so that it need not fit the device as it is.
+    weight = stored.read(CPU if recipe or stored.dtype.itemsize > dtype.itemsize else device)
     if not (recipe and recipe.apply(matrix, weight, device)):
         parameter = nn.Parameter(weight.to(device, dtype), matrix.parameter.requires_grad)
         for owner in matrix.owners.values():

@@ -7,6 +7,7 @@ from ...weights.formats.gguf_file import Header
 from ...weights.formats.stored import refusal
 from .gguf_rope import original_length, proportional_rope, rope_scaling
 from .gguf_settings import GgufSettings, Options
+from .sources import is_transformers_4
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _KV_HEADS, _WINDOW, _PATTERN = "attention.head_count_kv", "attention.sliding_window", "attention.sliding_window_pattern"
@@ -27,12 +28,6 @@ class Architecture:
     norms_hold_one: bool = False
     overflows_half: bool = False
     """Whether its activations pass float16's range."""
-
-
-def is_transformers_4() -> bool:
-    import transformers
-
-    return transformers.__version__.startswith("4.")
 
 
 def _attention_bias(settings: GgufSettings) -> Options:
@@ -128,8 +123,9 @@ def _gemma3(settings: GgufSettings) -> Options:
         **_gemma(settings, 62),
         **kinds,
         "final_logit_softcapping": settings.number("final_logit_softcapping", None),
-        "rope_theta": settings.number("rope.freq_base", 1e6),
-        "rope_local_base_freq": settings.number("rope.freq_base_swa", 1e4),
+        # The inner names are Ollama's.
+        "rope_theta": settings.number("rope.freq_base", settings.number("rope.global.freq_base", 1e6)),
+        "rope_local_base_freq": settings.number("rope.freq_base_swa", settings.number("rope.local.freq_base", 1e4)),
     }
 
 

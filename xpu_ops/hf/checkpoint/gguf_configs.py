@@ -9,10 +9,11 @@ import torch
 
 from ...weights.formats.gguf_file import Header
 from ...weights.formats.stored import refusal
-from .gguf_architectures import Architecture, is_transformers_4
+from .gguf_architectures import Architecture
 from .gguf_generation import token_ids
 from .gguf_rope import rope_scaling
 from .gguf_settings import GgufSettings, Options
+from .sources import is_transformers_4
 
 
 def config_of(header: Header, architecture: Architecture) -> Any:

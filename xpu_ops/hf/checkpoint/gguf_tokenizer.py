@@ -34,9 +34,9 @@ def build_tokenizer(settings: Mapping[str, Any], **options: Any) -> Any:
         backend, model, adds_bos = _sentencepiece(vocabulary)
     else:
         backend, model, adds_bos = _bpe(vocabulary, markers)
-    first = vocabulary.id_of("bos") if adds_bos else None
-    last = vocabulary.id_of("eos") if vocabulary.setting("add_eos_token", int) else None
-    backend.post_processor = _framing(vocabulary, first, last)
+    needed = vocabulary.id_of("bos") if adds_bos else None
+    first = vocabulary.id_of("bos") if options.pop("add_bos_token", adds_bos) else None
+    last = vocabulary.id_of("eos") if options.pop("add_eos_token", vocabulary.setting("add_eos_token", int)) else None
 
     # transformers copies the backend by way of JSON, which takes seconds for the merges. So those come afterwards.
     backend.model = models.BPE(vocabulary.ids, [])
@@ -45,7 +45,7 @@ def build_tokenizer(settings: Mapping[str, Any], **options: Any) -> Any:
     named = {key: number for key, role in _ROLES.items() if (number := vocabulary.id_of(role)) is not None}
     own = {
         FROM_GGUF: True,
-        "chat_template": _chat_template(settings, None if first is None else vocabulary.tokens[first]),
+        "chat_template": _chat_template(settings, None if needed is None else vocabulary.tokens[needed]),
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
         **{key: added[number] for key, number in named.items() if number in added},
@@ -53,9 +53,12 @@ def build_tokenizer(settings: Mapping[str, Any], **options: Any) -> Any:
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **own | options)
     tokenizer.backend_tokenizer.model = model
     # As an argument, a normal token would become a marker. A BOS that is never added may be the comma, by default.
-    for key, number in ("bos_token", first), ("eos_token", named.get("eos_token")):
+    for key, number in ("bos_token", needed if first is None else first), ("eos_token", named.get("eos_token")):
         if number is not None and getattr(tokenizer, key) is None:
             setattr(tokenizer, key, vocabulary.tokens[number])
+    # transformers 5 builds the frame anew from both flags, whenever one is set.
+    tokenizer.add_bos_token, tokenizer.add_eos_token = first is not None, last is not None
+    tokenizer.backend_tokenizer.post_processor = _framing(vocabulary, first, last)
     return tokenizer
 
 

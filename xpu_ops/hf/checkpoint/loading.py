@@ -22,7 +22,7 @@ from .configs import (
     read_generation_settings,
 )
 from .gguf_models import check_names, read_gguf
-from .names import locate, locate_base
+from .names import locate, locate_base, name_of
 from .quantizing import Recipe, settle
 from .sources import Repository, WeightFiles, read_checkpoint
 
@@ -161,7 +161,8 @@ def _load(
         if saved is None or type(saved) is type(skeleton):
             raise
         model = assemble(saved, checkpoint, recipe, device, dtype, options)
-    model.name_or_path = model.config.name_or_path = source.name
+    model.config.name_or_path = source.name
+    model.name_or_path = name_of(source, file) if file else source.name  # PEFT records it as an adapter's base
     if model.can_generate():
         _set_generation(model, source, generation or own_generation, has_config_file=not file)
         if trusts and source.find("custom_generate/generate.py"):

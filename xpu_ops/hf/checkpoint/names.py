@@ -10,6 +10,7 @@ from ...weights.formats.stored import MissingFile, refusal
 from .sources import HUB_OPTIONS, Repository
 
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
+_VARIANT = re.compile(r"ud|i1|of|\d{5}")  # words of a name that tell no model from another
 _COMPANION = re.compile("mmproj|^imatrix", re.IGNORECASE)  # GGUF files that hold no language model
 
 
@@ -39,6 +40,12 @@ def locate_base(source: Repository, adapter: Mapping[str, Any], options: dict[st
         raise refusal("adapter_config.json", f"expected a base_model_name_or_path, got {name!r}")
     options |= {key: value for key, value in source.options.items() if key not in ("revision", "subfolder")}
     return locate(name, options)
+
+
+def name_of(source: Repository, gguf_file: str) -> str:
+    """One by which `locate` finds that file again."""
+    file = PurePosixPath(source.options.get("subfolder") or "", gguf_file)
+    return str(Path(source.name, file)) if Path(source.name).is_dir() else f"{source.name}:{file}"
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -72,7 +79,7 @@ def _file_of_type(source: Repository, kind: str) -> str:
     found = {str(file): set(re.split("[-./]", str(file).lower())) for file in models if pattern.search(file.name)}
     # Beside m-Q4_K_M.gguf there may be m-UD-Q4_K_M.gguf, or the same model in shards. The plainest name is meant.
     plainest = [file for file, words in found.items() if all(words <= others for others in found.values())]
-    if len(plainest) == 1:
+    if len(plainest) == 1 and all(map(_VARIANT.fullmatch, set.union(*found.values()) - found[plainest[0]])):
         return plainest[0]
     if found:
         raise refusal(source.name, f"it has several {kind} files: put one after the colon, of {', '.join(found)}")

@@ -143,11 +143,15 @@ def is_readable(settings: Mapping[str, Any] | None) -> bool:
     return _method(settings) in _METHODS and not _needs_newer_transformers(settings)
 
 
-def _needs_newer_transformers(settings: Mapping[str, Any]) -> bool:
+def is_transformers_4() -> bool:
     """Only the experts of transformers 5 can be low-bit stacks."""
     import transformers
 
-    return _method(settings) == "mxfp4" and transformers.__version__.startswith("4.")
+    return transformers.__version__.startswith("4.")
+
+
+def _needs_newer_transformers(settings: Mapping[str, Any]) -> bool:
+    return _method(settings) == "mxfp4" and is_transformers_4()
 
 
 def check_method(settings: Mapping[str, Any] | None) -> None:

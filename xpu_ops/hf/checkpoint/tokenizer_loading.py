@@ -9,7 +9,10 @@ from .gguf_models import merged_header
 from .names import locate, locate_base
 from .sources import Repository
 
-_FOR_WEIGHTS = ("bits", "device", "dtype", "vision")
+_FOR_WEIGHTS = (
+    *("bits", "device", "device_map", "dtype", "torch_dtype", "vision", "variant", "use_safetensors", "weights_only"),
+    *("attn_implementation", "experts_implementation", "generation_config", "use_kernels"),
+)
 
 
 def load_tokenizer(source: str | os.PathLike[str], **options: Any) -> Any:
@@ -40,7 +43,7 @@ def _tokenizer_of(source: Repository, options: dict[str, Any]) -> Any:
     adapter = None if options.get("gguf_file") else source.read_json("adapter_config.json")
     if adapter and not source.find("tokenizer_config.json"):
         return _tokenizer_of(locate_base(source, adapter, options), options)
-    trusts = bool(options.pop("trust_remote_code", False))
+    trusts, config = bool(options.pop("trust_remote_code", False)), options.pop("config", None)
     if file := options.pop("gguf_file", None):
         return build_tokenizer(merged_header(source, str(file)).settings, **options)
     settings = source.read_json("tokenizer_config.json")
@@ -50,8 +53,8 @@ def _tokenizer_of(source: Repository, options: dict[str, Any]) -> Any:
         return transformers.PreTrainedTokenizerFast.from_pretrained(source.name, **source.options, **options)
     # transformers 5 chooses the class by the configuration, which it reads only in plain UTF-8.
     holder = locate_base(source, adapter, {}) if adapter and not source.find("config.json") else source
-    if not options.get("config") and holder.find("config.json"):
-        options["config"] = read_config(holder, trusts, {})
+    if config or holder.find("config.json"):
+        options["config"] = config or read_config(holder, trusts, {})
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         source.name, trust_remote_code=trusts, **source.options, **options
     )

@@ -22,6 +22,7 @@ from .angles import AngleCall
 from .twin import twin_of
 
 _LONGEST_TRACE = 1 << 17  # tokens, for a model that states no window
+_LONGEST_WINDOW = 1 << 21  # a trace has masks of that length
 
 
 class Graph(NamedTuple):
@@ -72,6 +73,8 @@ def _graph_of(model: Any, length: int | None) -> Graph:
     fallback.trial.refusal = Unplannable
     device, config = _check_modules(model), model.config.get_text_config()
     window = getattr(config, "sliding_window", None) or 0
+    if window > _LONGEST_WINDOW:
+        raise Unplannable(f"its window is past {_LONGEST_WINDOW} tokens")
     longest = min(getattr(config, "max_position_embeddings", None) or 0, _LONGEST_TRACE)
     tracer = Tracer(Masks(length or max(longest, window) + 11))
     calls: list[AngleCall] = []

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import xpu_ops
 
 from ...hf.checkpoint.quantizing import Recipe
+from ...hf.checkpoint.sources import is_transformers_4
 from ...hf.decoding import engine, seams
 from ..bench import decode as bench_decode
 from ..bench.llamas import random_llama
@@ -87,7 +88,7 @@ def _other_layers(family: str, settings: dict[str, Any], device: torch.device) -
     import transformers
 
     # Before transformers 5, experts and recurrent states had no form that the plan can follow.
-    if family not in transformers.CONFIG_MAPPING or transformers.__version__.startswith("4."):
+    if family not in transformers.CONFIG_MAPPING or is_transformers_4():
         return f"not run: transformers {transformers.__version__} has no {family} for the plan: upgrade it"
     worst = 0.0
     for bits, dtype in (16, torch.float32), (16, torch.bfloat16), (4, torch.bfloat16):

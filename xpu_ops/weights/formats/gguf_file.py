@@ -119,7 +119,8 @@ def _parse(cursor: _Cursor) -> Header:
     for name, (shape, kind, offset) in sorted(entries.items(), key=lambda entry: entry[1][2]):
         tensor = tensors[name] = gguf_blocks.describe(name, path, data + offset, shape, kind)
         check_extent(path, name, tensor.start + tensor.bytes, len(cursor.content))
-        if tensor.start < reached:
-            raise refusal(name, f"in {path} it overlaps the tensor before it, whose shape or type must be wrong")
-        reached = tensor.start + tensor.bytes
+        if tensor.start != reached:
+            fault = "overlaps" if tensor.start < reached else "leaves a gap after"
+            raise refusal(name, f"in {path} it {fault} the tensor before it, whose shape or type must be wrong")
+        reached += tensor.bytes + -tensor.bytes % alignment
     return Header(settings, tensors)
