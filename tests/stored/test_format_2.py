@@ -1,5 +1,6 @@
 """What release 49304d2 stored must open with the same logits. It wrote format_2 on torch 2.13 and transformers 5.27."""
 
+import contextlib
 import json
 import pickletools
 import pkgutil
@@ -101,8 +102,9 @@ def test_a_state_dict_loads_into_the_model_that_the_same_call_builds(case, devic
     state = torch.load(STORED / case / "state_dict.pt")
     model.load_state_dict(state)
     assert_as_stored(model, case)
-    assert_still_saves(model, case, tmp_path / "own")
-    model.save_pretrained(tmp_path / "given", state_dict=state)
+    with pytest.warns(UserWarning, match="in 8 bits") if case == "q6_k" else contextlib.nullcontext():
+        assert_still_saves(model, case, tmp_path / "own")
+        model.save_pretrained(tmp_path / "given", state_dict=state)
     assert_as_stored(xpu_ops.load(tmp_path / "given", device=device), case)
 
 

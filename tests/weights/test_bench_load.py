@@ -1,6 +1,7 @@
 """`xpu-ops bench load`, on a tiny shape."""
 
 import json
+import mmap
 import sys
 import time
 from unittest import mock
@@ -60,9 +61,9 @@ def test_mistakes(device, capsys, monkeypatch, words, message):
 
 
 def test_it_sees_memory_that_is_freed_again():
-    with bench_load._watching_memory() as resident:
-        held, seen = torch.ones(1 << 24), len(resident)
+    with bench_load._watching_memory() as resident, mmap.mmap(-1, 1 << 26) as held:  # malloc may reuse its pages
+        held.write(bytes(len(held)))
+        seen = len(resident)
         while len(resident) < seen + 2:
             time.sleep(0.001)
-        del held
     assert max(resident) - resident[0] > 1 << 25

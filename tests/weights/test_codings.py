@@ -10,6 +10,7 @@ from tests.decode.compare import assert_planned, padded, pair
 from tests.hf.tiny import tiny_model, tokens
 from tests.support import each_float, poisoned, same_bits
 from tests.weights.support import OTHER_FORMS, each_other_form, random_matrix, stock_twin
+from tests.weights.test_experts import needs_fused_experts
 from xpu_ops.ops.low_bit import low_bit_linear
 from xpu_ops.weights.form import LowBitMatrix, LowBitStack, pack, unpack
 
@@ -98,7 +99,7 @@ def test_what_no_kernel_reads_is_refused():
             make(*arguments, **planes)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen2_moe", marks=needs_fused_experts)])
 @pytest.mark.parametrize("forms", [OTHER_FORMS, OTHER_FORMS[2:3], OTHER_FORMS[3:4]], ids=["mixed", "6 bits", "table"])
 def test_the_plan_reads_them(family, forms, device):
     model = pair(family, device, shared_expert_intermediate_size=128, **WIDE)[1]
@@ -117,7 +118,8 @@ def test_a_table_that_changes_no_longer_shares_a_launch(device):
 def test_they_save_as_bytes_and_pickle_as_they_are(family, tmp_path, device):
     forms = [form for form in OTHER_FORMS if "shift" not in form] + [{"bits": 5, "shift": "zeros"}]
     model, ids = recoded(tiny_model(family, **WIDE).to(device), forms), tokens(1, 12, device)
-    model.save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="saved exactly, but in 8 bits"):
+        model.save_pretrained(tmp_path)
     expected = model(ids).logits
     torch.testing.assert_close(xpu_ops.load(tmp_path, device=device)(ids).logits, expected, atol=1e-4, rtol=1e-4)
     assert torch.equal(pickle.loads(pickle.dumps(model))(ids).logits, expected)

@@ -84,9 +84,8 @@ def test_a_pickle_loads_only_on_request(device, folder):
     assert_same_state(xpu_ops.load(folder, device=device, use_safetensors=False), expected)
 
 
-def test_remote_code_runs_only_on_request(device, folder, tmp_path, monkeypatch):
+def test_remote_code_runs_only_on_request(device, folder, own_modules, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda _: "y")
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     (folder / "own.py").write_text(
         "from transformers import LlamaConfig, LlamaForCausalLM\n"
         "class OwnConfig(LlamaConfig):\n    model_type = 'own'\n"

@@ -63,9 +63,7 @@ def test_json_as_windows_saves_it(encoding, folder, device):
     assert text_of(xpu_ops.load(folder, device=device)) == expected
 
 
-def test_a_checkpoints_own_generate_runs_only_on_request(folder, tmp_path, device, monkeypatch):
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.syspath_prepend(tmp_path / "modules")
+def test_a_checkpoints_own_generate_runs_only_on_request(folder, device, own_modules):
     (folder / "custom_generate").mkdir()
     (folder / "custom_generate/generate.py").write_text("def generate(*args, model, **options):\n    return 'own'\n")
     assert_generates(xpu_ops.load(folder, device=device))
