@@ -8,17 +8,12 @@
 namespace row_program {
 
 // xpu_ops/decode/row_program.py finds each one's number under its name.
-#define XPU_OPS_ROW_OPS(OP)                                                                                      \
-  OP(load)                                                                                                       \
-  OP(store)                                                                                                      \
-  OP(sum)                                                                                                        \
-  OP(largest)                                                                                                    \
-  OP(top_k)                                                                                                      \
-  OP(gather)                                                                                                     \
-  OP(scatter)                                                                                                    \
-  OP(copy) OP(add) OP(sub) OP(mul) OP(div) OP(max) OP(min) OP(eq) OP(ne) OP(lt) OP(le) OP(where) OP(abs) OP(exp) \
-      OP(expm1) OP(floor) OP(trunc) OP(log) OP(log1p) OP(rsqrt) OP(sqrt) OP(sigmoid) OP(silu) OP(tanh) OP(gelu)  \
-          OP(gelu_tanh) OP(softplus)
+// clang-format off
+#define XPU_OPS_ROW_OPS(OP)                                                                                        \
+  OP(load) OP(store) OP(sum) OP(largest) OP(top_k) OP(gather) OP(scatter) OP(copy) OP(add) OP(sub) OP(mul) OP(div) \
+  OP(max) OP(min) OP(eq) OP(ne) OP(lt) OP(le) OP(where) OP(abs) OP(exp) OP(expm1) OP(floor) OP(trunc) OP(log)      \
+  OP(log1p) OP(rsqrt) OP(sqrt) OP(sigmoid) OP(silu) OP(tanh) OP(gelu) OP(gelu_tanh) OP(softplus)
+// clang-format on
 #define XPU_OPS_ROW_ENUMERATOR(name) name,
 enum class Op : int32_t { XPU_OPS_ROW_OPS(XPU_OPS_ROW_ENUMERATOR) };
 
