@@ -98,11 +98,11 @@ class LowBitMatrix(nn.Module):
             self.register_buffer("table", None)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *others: Any) -> None:
-        if f"{prefix}codes" in state_dict and (f"{prefix}table" in state_dict) != (self.table is not None):
-            *_, errors = others  # which raise without `strict` too
-            errors.append(f"{prefix}codes index a table in only one of the model and the state dict")
-            return
         if (key := f"{prefix}codes") in state_dict:
+            if (f"{prefix}table" in state_dict) != (self.table is not None):
+                *_, errors = others  # which raise without `strict` too
+                errors.append(f"{key} index a table in only one of the model and the state dict")
+                return
             state_dict[key] = self.narrowed(state_dict[key])
         super()._load_from_state_dict(state_dict, prefix, *others)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from ...weights.form import LowBitMatrix
-from ...weights.formats.stored import CPU, Checkpoint, Stored, refusal
+from ...weights.formats.stored import CPU, Checkpoint, Stored, lack_of, refusal
 from ...weights.layers import is_transposed
 from .matrices import MatrixParameter, find_matrices
 from .quantizing import Recipe
@@ -131,10 +131,6 @@ def _check_against(skeleton: Any, checkpoint: Checkpoint) -> None:
     if sum(p.numel() for p in skeleton.parameters()) > 2 * sum(stored.size for stored in checkpoint.values()):
         present = set(own_names.values())
         raise lack_of([name for name, _ in skeleton.named_parameters() if name not in present])
-
-
-def lack_of(names: list[str]) -> ValueError:
-    return refusal(names[0], "the checkpoint lacks this tensor" + f" and {len(names) - 1} more" * (len(names) > 1))
 
 
 def _no_layer(name: str, config: Any) -> ValueError:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...weights.formats.gguf_file import Header
-from ...weights.formats.stored import refusal
+from ...weights.formats.stored import lack_of, refusal
 from .gguf_architectures import Architecture
 from .gguf_generation import token_ids
 from .gguf_rope import rope_scaling
@@ -20,7 +20,7 @@ def config_of(header: Header, architecture: Architecture) -> Any:
     import transformers
 
     if "token_embd.weight" not in header.tensors:
-        raise refusal("token_embd.weight", "the checkpoint lacks this tensor")
+        raise lack_of(["token_embd.weight"])
     settings = GgufSettings(header)
     if not architecture.experts and settings.count("expert_count", 0):
         raise settings.refusal("expert_count", "this architecture with experts is not supported")

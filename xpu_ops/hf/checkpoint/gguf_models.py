@@ -6,8 +6,7 @@ from typing import Any
 
 from ...weights.formats.gguf_blocks import GgufTensor
 from ...weights.formats.gguf_file import Header, read_header
-from ...weights.formats.stored import Checkpoint, refusal
-from .assembly import lack_of
+from ...weights.formats.stored import Checkpoint, lack_of, refusal
 from .gguf_architectures import architecture_of
 from .gguf_configs import config_of
 from .gguf_generation import generation_settings

@@ -12,7 +12,7 @@ from ...weights.formats.gguf_blocks import GgufTensor
 from ...weights.formats.gguf_file import Header
 from ...weights.formats.joining import dequantized, joined_rows, transposed
 from ...weights.formats.reshaping import cut_rows, scaled
-from ...weights.formats.stored import CPU, Checkpoint, Stored, refusal
+from ...weights.formats.stored import CPU, Checkpoint, Stored, lack_of, refusal
 from .gguf_architectures import Architecture
 from .gguf_delta_rule import in_grouped_order, split_projections
 from .gguf_rope import ROPE_TENSORS
@@ -168,7 +168,7 @@ class _Block:
                 if whole in parts:
                     raise refusal(self.in_file + whole, "the file holds both it and its parts")
                 if missing := [name for name in names if name not in parts]:
-                    raise refusal(self.in_file + missing[0], "the checkpoint lacks this tensor")
+                    raise lack_of([self.in_file + missing[0]])
                 join = joined_rows if kind == "weight" else _joined_biases
                 parts[whole] = join(self.in_file + names[0], [parts.pop(name) for name in names], self.is_gpt_oss)
 

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ...runtime.private import WEIGHT_CONVERSIONS
 from ...weights.form import LowBitMatrix, LowBitStack
-from ...weights.formats.joining import dequantized, layout_of
+from ...weights.formats.joining import dequantized, joined_layout
 from ...weights.formats.layouts import Layout, widened
-from ...weights.formats.stored import CPU, Checkpoint, Stored, low_bit, refusal
+from ...weights.formats.stored import CPU, Checkpoint, Stored, lack_of, low_bit, refusal
 from ..expert_names import ExpertNames
 from .matrices import MatrixParameter, find_matrices
 
@@ -75,7 +75,7 @@ def _join(checkpoint: Checkpoint, name: str, layers: list[str], matrix: MatrixPa
     period = 1 if getattr(matrix.owner, "is_concatenated", not matrix.owner.has_bias) else rows // height
     parts = _take(checkpoint, [f"{layer}.weight" for layer in layers], (height, columns))
     shape, dtype = tuple(matrix.parameter.shape), next(iter(parts.values())).dtype
-    if layout := layout_of(list(parts.values())):
+    if layout := joined_layout(list(parts.values())):
         checkpoint[name] = low_bit(
             shape, dtype, lambda device: _stack(_alike(parts, layout, device), experts, rows, period), layout
         )
@@ -100,7 +100,7 @@ def _take(checkpoint: Checkpoint, names: list[str], shape: tuple[int, ...]) -> C
     parts = {}
     for name in names:
         if name not in checkpoint:
-            raise refusal(name, "the checkpoint lacks this tensor")
+            raise lack_of([name])
         part = parts[name] = checkpoint.pop(name)
         if part.shape != shape:
             shapes = f"{list(shape)}, but it has {list(part.shape)}"

@@ -48,15 +48,14 @@ class _Cursor:
             raise refusal(self.path, f"it is damaged: expected at most {limit} {what} in {self.subject}, got {count}")
         return count
 
-    def text(self) -> str:
-        start = self.advance(self.count("Q", _MAX_TEXT, "bytes of text"))
+    def text(self, limit: int = _MAX_TEXT, what: str = "text") -> str:
+        start = self.advance(self.count("Q", limit, f"bytes of {what}"))
         return self.content[start : self.at].decode(errors="replace")
 
     def name(self) -> str:
         """It becomes the subject of errors, so it is escaped to stay on one line."""
         self.subject = f"the entry after {self.subject}"
-        start = self.advance(self.count("Q", _MAX_NAME, "bytes of name"))
-        name = self.content[start : self.at].decode(errors="replace")
+        name = self.text(_MAX_NAME, "name")
         self.subject = name if name.isprintable() else repr(name)
         return self.subject
 

@@ -27,7 +27,7 @@ def joined_rows(name: str, parts: Sequence[Stored], interleaves: bool = False) -
     def place(whole: Tensor, number: int) -> Tensor:
         return whole[..., number :: len(parts), :] if interleaves else whole.split(heights, -2)[number]
 
-    if (layout := layout_of(parts)) is None:
+    if (layout := joined_layout(parts)) is None:
         dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts if not part.bits))
 
         def read_floats(device: torch.device) -> Tensor:
@@ -50,7 +50,7 @@ def joined_rows(name: str, parts: Sequence[Stored], interleaves: bool = False) -
     return low_bit(shape, parts[0].dtype, read_codes, layout)
 
 
-def layout_of(parts: Sequence[Stored]) -> Layout | None:
+def joined_layout(parts: Sequence[Stored]) -> Layout | None:
     """The one in which they are joined. None for floats."""
     layouts = {part.layout for part in parts}
     return None if None in layouts else common_layout([x for x in layouts if x], parts[0].shape[-1])

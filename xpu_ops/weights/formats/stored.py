@@ -28,21 +28,23 @@ class Stored:
     bits: int = 0
     mapped: Callable[[], Tensor] | None = None
     """Returns it on the CPU, in memory that the system can take back."""
-    low_bit_bytes: int = 0
-    """What it takes in memory, where the file's header says so."""
     layout: Layout | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def low_bit_bytes(self) -> int:
+        """What it takes in memory, by its layout. 0 for floats."""
+        return round(self.size * self.layout.bits_per_weight / 8) if self.layout else 0
+
 
 Checkpoint = dict[str, Stored]
 
 
 def low_bit(shape: tuple[int, ...], dtype: torch.dtype, read: Callable[[torch.device], Any], layout: Layout) -> Stored:
-    in_memory = round(math.prod(shape) * layout.bits_per_weight / 8)
-    return Stored(shape, dtype, read, layout.bits, low_bit_bytes=in_memory, layout=layout)
+    return Stored(shape, dtype, read, layout.bits, layout=layout)
 
 
 class LoadError(Exception):
@@ -66,6 +68,10 @@ class MissingFile(LoadError, FileNotFoundError):
 
 def refusal(subject: object, cause: str) -> BadCheckpoint:
     return BadCheckpoint(f"{subject}: {cause}")
+
+
+def lack_of(names: list[str]) -> BadCheckpoint:
+    return refusal(names[0], "the checkpoint lacks this tensor" + f" and {len(names) - 1} more" * (len(names) > 1))
 
 
 def check_has_content(path: Path) -> None:
@@ -106,7 +112,7 @@ def layers_with(checkpoint: Checkpoint, key: str) -> Iterator[str]:
 def take(checkpoint: Checkpoint, name: str, dtypes: Collection[torch.dtype], shape: Sequence[int | None]) -> Stored:
     """Removes a tensor, which must have one of these types and this shape. None stands for any size but 0."""
     if name not in checkpoint:
-        raise refusal(name, "the checkpoint lacks this tensor")
+        raise lack_of([name])
     stored = checkpoint.pop(name)
     if stored.dtype not in dtypes:
         raise refusal(name, f"expected {' or '.join(map(str, dtypes))}, got {stored.dtype}")
