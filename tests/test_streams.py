@@ -62,7 +62,7 @@ def test_first_call_inside_a_capture(device):
         pytest.skip("this torch has no graphs on the device")
     code = """
 import sys, torch, xpu_ops
-from xpu_ops.tools.streams import replayed
+from xpu_ops.tools.check.streams import replayed
 x = torch.randn(4, 64, device=sys.argv[1])
 print(torch.equal(replayed(lambda x: [xpu_ops.glu(x, x)], [x])[0], xpu_ops.glu(x, x)))
 """
