@@ -16,15 +16,17 @@ DEVICE_FLAGS = (
     "-fno-sycl-dead-args-optimization",  # the launchers pass every argument
 )
 # As little as a driver could refuse: the version that brought sub-groups, and the extension for their shuffles.
-SPIRV_FLAGS = ("-spirv-max-version=1.3", "-spirv-ext=-all,+SPV_INTEL_subgroups")
+# Only a module that has the matrix instruction declares the other extension, which the audit checks.
+MATRIX_EXTENSION = "SPV_INTEL_subgroup_matrix_multiply_accumulate"
+SPIRV_FLAGS = ("-spirv-max-version=1.3", f"-spirv-ext=-all,+SPV_INTEL_subgroups,+{MATRIX_EXTENSION}")
 PTX_TARGET = "sm_80"
 
 
-def compile_spirv(tools: Toolchain, source: Path, folder: Path) -> None:
+def compile_spirv(tools: Toolchain, source: Path, folder: Path, *flags: str) -> None:
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
         plain = "-fno-sycl-instrument-device-code"  # instrumentation would import a device library
-        run(tools.dpcpp / "bin/icpx", *DEVICE_FLAGS, plain, source, "-o", work / "all.bc")
+        run(tools.dpcpp / "bin/icpx", *DEVICE_FLAGS, plain, *flags, source, "-o", work / "all.bc")
         splitter = tools.dpcpp / "bin/compiler/sycl-post-link"
         run(splitter, "-split=kernel", "-symbols", "-o", work / "kernel.table", work / "all.bc")
         for symbols in work.glob("*.sym"):

@@ -278,7 +278,7 @@ Call call_of(const Tensor& x, const Tensor& y, int64_t tokens, const Stack& stac
 // x is [tokens, K], and h is [tokens, slots, I]. `shared` has a gated expert's two matrices, or an ungated one's one.
 void experts_up(Queue& queue, const Tensor& x, const Output& h, const Stack& stack, const Choice& choice,
                 const Router& router, const ExpertGate& gate, const FusedNorm& norm,
-                const std::array<Weights, 2>& shared) {
+                const std::array<Weights, 2>& shared, bool) {
   const int64_t tokens = x.size(-2), length = x.size(-1);
   expect_tensor("x", x, x.dtype, {tokens, length});
   Call call = call_of(x, h, tokens, stack, choice, norm);
@@ -318,7 +318,7 @@ XPU_OPS_EXPORT(experts_up);
 
 // h is [tokens, slots, I], and y and the residual are [tokens, N].
 void experts_down(Queue& queue, const Tensor& h, const Output& y, const Stack& stack, const Choice& choice,
-                  const SharedExpert& shared, double scale, const Tensor& residual) {
+                  const SharedExpert& shared, double scale, const Tensor& residual, bool) {
   const int64_t tokens = h.size(-3), length = h.size(-1);
   Call call = call_of(h, y, tokens, stack, choice, {});
   Layout& layout = call.layout;

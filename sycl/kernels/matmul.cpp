@@ -1,4 +1,4 @@
-// Matmuls of up to 8 tokens with up to three matrices, in one launch that reads each weight once:
+// Matmuls of up to 128 tokens with up to three matrices. A launch takes up to 8 tokens, and reads each weight once:
 //   y = residual + cap(scale * activation(W n + bias) * (U n + up_bias))        n = x, or its RMS norm
 // Everything but W is optional. The norm's factor is the same for a whole row, so it multiplies the finished sums.
 // A matrix's LoRA adapter adds to its bias.
@@ -123,10 +123,16 @@ void start(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& resi
                     c = matrices[2].template as<T>();
     const auto adapter = [&](int m) { return matrices[m].adapter.weight.as<const uint8_t>(); };
     const auto inputs = [&](int m) { return matrices[m].adapter.inputs.as<const float>(); };
-    launch<Matmul<T, Form, decltype(block), Width>>(
-        queue, grid, x.as<const T>(), gain.as<const T>(), residual.as<const T>(), y.as<T>(), a.weights, a.scales,
-        a.shifts, a.bias, b.weights, b.scales, b.shifts, b.bias, c.weights, c.scales, c.shifts, c.bias, adapter(0),
-        adapter(1), adapter(2), inputs(0), inputs(1), inputs(2), shape, adapter_shapes(x, matrices));
+    for (int32_t first = 0; first < x.size(-2); first += kMaxInputs) {
+      const auto from = [&](auto* rows, const Tensor& tensor) { return rows ? rows + first * tensor.stride(-2) : rows; };
+      const auto own = [&](int m) { return from(inputs(m), matrices[m].adapter.inputs); };
+      shape.inputs = std::min<int32_t>(kMaxInputs, x.size(-2) - first);
+      launch<Matmul<T, Form, decltype(block), Width>>(
+          queue, grid, from(x.as<const T>(), x), gain.as<const T>(), from(residual.as<const T>(), residual),
+          from(y.as<T>(), y), a.weights, a.scales, a.shifts, a.bias, b.weights, b.scales, b.shifts, b.bias, c.weights,
+          c.scales, c.shifts, c.bias, adapter(0), adapter(1), adapter(2), own(0), own(1), own(2), shape,
+          adapter_shapes(x, matrices));
+    }
   };
   const Device& device = queue.device;
   if constexpr (Width::value == 1) {
@@ -148,13 +154,13 @@ void start(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& resi
 // x is [tokens, K], and y and the residual are [tokens, N]: the outputs of the matrices, which are stored alike, side
 // by side.
 void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matrices, const FusedNorm& norm,
-            const Epilogue& epilogue) {
+            const Epilogue& epilogue, bool) {
   const Weights& first = matrices[0];
   const Tensor &gain = norm.gain, &residual = epilogue.residual;
   const int64_t bits = first.bits;
   const int32_t length = checked_count(x.size(-1), "elements in a row");
-  if (x.size(-2) > kMaxInputs)
-    throw std::invalid_argument("expected at most 8 tokens, got " + std::to_string(x.size(-2)));
+  if (x.size(-2) > kMaxTokens)
+    throw std::invalid_argument("expected at most 128 tokens, got " + std::to_string(x.size(-2)));
   checked_count(y.size(-1), "outputs");
   if (length > kMaxLength || x.stride(-2) > kMaxLength)
     throw std::invalid_argument("expected rows of at most 2^25 elements, and at most that far apart");
@@ -198,7 +204,8 @@ void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matr
   });
 }
 XPU_OPS_EXPORT(matmul);
-XPU_OPS_CONSTANT(MAX_TOKENS, kMaxInputs);
+XPU_OPS_CONSTANT(MAX_TOKENS, kMaxTokens);
+XPU_OPS_CONSTANT(VECTOR_TOKENS, kMaxInputs);
 XPU_OPS_CONSTANT(MAX_ADAPTER_RANK, kMaxAdapterRank);
 XPU_OPS_CONSTANT(PACK_BYTES, kPackBytes);
 

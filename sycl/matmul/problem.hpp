@@ -5,7 +5,8 @@
 
 namespace matmul {
 
-constexpr int kMaxInputs = 8, kMatrices = 3;
+constexpr int kMaxTokens = 128, kMatrices = 3;
+constexpr int kMaxInputs = 8;  // tokens in one launch of a vector kernel
 
 // A work-item multiplies up to Inputs rows of x by Rows rows of weights at a time, and Depth such batches a trip.
 template <int Inputs, int Rows, int Depth> struct Block {

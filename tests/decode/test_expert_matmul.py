@@ -82,7 +82,7 @@ def check_up(sizes, dtype, device, gate=SILU, choice=None, *, shared=False, norm
     choice = choice or blank_choice(tokens, chosen, device)
     norm = FusedNorm(torch.randn(length).to(device, dtype), 1e-5, 1.0) if normed else None
     memory = torch.full((tokens + 2, chosen + shared, inner), torch.nan, dtype=dtype, device=device)
-    devices.launch("experts_up", x, memory[1:-1], stack, choice, router, gate, norm, tuple(m for m, _ in extra))
+    devices.launch("experts_up", x, memory[1:-1], stack, choice, router, gate, norm, tuple(m for m, _ in extra), False)
     if router:
         assert_chosen(router, choice)
 
@@ -110,7 +110,7 @@ def check_down(sizes, dtype, device, choice=None, *, shared=False, normed=False,
     expert = SharedExpert(extra[0], strided(tokens, 1, dtype, device, 2) if normed else None) if shared else None
     residual, scale = (strided(tokens, outputs, dtype, device, 1), 0.22) if normed else (None, 1.0)
     memory = torch.full((tokens + 1, outputs + 3), torch.nan, dtype=dtype, device=device)
-    devices.launch("experts_down", h, memory[:-1, :-3], stack, choice, expert, scale, residual)
+    devices.launch("experts_down", h, memory[:-1, :-3], stack, choice, expert, scale, residual, False)
 
     indices, inputs = choice.indices.cpu().long(), exactly(h)
     exists = (indices >= 0) & (indices < experts)
@@ -141,7 +141,7 @@ def route(router, chosen, device):
     stack = Stack(Weights(torch.zeros(experts, 4, 8, dtype=BF16, device=device), bias=numbers))
     x, choice = torch.ones(tokens, 8, dtype=BF16, device=device), blank_choice(tokens, chosen, device)
     h = torch.full((tokens, chosen, 4), torch.nan, dtype=BF16, device=device)
-    devices.launch("experts_up", x, h, stack, choice, router, ExpertGate("", is_gated=False), None, ())
+    devices.launch("experts_up", x, h, stack, choice, router, ExpertGate("", is_gated=False), None, (), False)
     assert_chosen(router, choice)
     assert torch.equal(h, numbers[choice.indices.long()])
 
@@ -251,8 +251,8 @@ def test_a_replay_follows_the_logits(device):
     x, logits, choice = strided(1, 32, BF16, device), strided(1, 6, BF16, device), blank_choice(1, 2, device)
     h, y = x.new_empty(1, 2, 32), x.new_empty(1, 32)
     calls = [
-        ("experts_up", x, h, up, choice, Router(logits), SILU, None, ()),
-        ("experts_down", h, y, down, choice, None, 1.0, x),
+        ("experts_up", x, h, up, choice, Router(logits), SILU, None, (), False),
+        ("experts_down", h, y, down, choice, None, 1.0, x, False),
     ]
     recording = Recording(device)
     for call in calls:
@@ -282,6 +282,6 @@ def test_what_does_not_fit_is_refused(device):
     }
     for message, change in faults.items():
         with pytest.raises(ValueError, match=f"experts_up: expected {message}"):
-            devices.launch("experts_up", *(good | change).values())
+            devices.launch("experts_up", *(good | change).values(), False)
     with pytest.raises(ValueError, match=r"experts_down: expected y to be bfloat16 \[2, 64\]"):
-        devices.launch("experts_down", good["h"], x, stack, choice, None, 1.0, None)
+        devices.launch("experts_down", good["h"], x, stack, choice, None, 1.0, None, False)

@@ -190,9 +190,9 @@ def test_results_repeat(device, mapping):
     assert same_bits(*(check(made, 8, torch.bfloat16, device, x=x) for _ in range(2)))
 
 
-def test_more_than_eight_rows_are_refused(device):
-    with pytest.raises(ValueError, match="matmul: expected at most 8 tokens, got 9"):
-        check([matrix(4, 32, torch.float32, device)], 9, torch.float32, device)
+def test_more_than_128_rows_are_refused(device):
+    with pytest.raises(ValueError, match="matmul: expected at most 128 tokens, got 129"):
+        check([matrix(4, 32, torch.float32, device)], 129, torch.float32, device)
 
 
 @pytest.mark.parametrize("activation", [None, *ACTIVATIONS])

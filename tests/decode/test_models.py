@@ -29,7 +29,7 @@ from tests.weights.test_quantize import stock_twin
 from tests.weights.test_wrappers import tiny_wrapper, with_an_image
 from xpu_ops.decode import state
 from xpu_ops.hf.decoding import engine, program, seams
-from xpu_ops.ops.matmul import MAX_TOKENS
+from xpu_ops.hf.decoding.loop import MAX_BATCH
 
 STEPS = 7
 
@@ -215,6 +215,6 @@ def test_a_wrappers_calls_do_not_count_as_changes(family, device):
 @each_model
 def test_the_largest_batch_and_the_same_plan_again(name, device):
     models = shared_twins(name, device)
-    assert_planned(*models, padded(device, MAX_TOKENS), max_new_tokens=3)
+    assert_planned(*models, padded(device, MAX_BATCH), max_new_tokens=3)
     with mock.patch.object(engine, "trace", side_effect=AssertionError):
-        assert_planned(*models, padded(device, MAX_TOKENS), max_new_tokens=3, do_sample=True)
+        assert_planned(*models, padded(device, MAX_BATCH), max_new_tokens=3, do_sample=True)

@@ -17,8 +17,8 @@ def experts():
         weights = coded((3, 128), 128, *coding) if coding in CODINGS else Weights(torch.ones(3, 128, 128, dtype=dtype))
         x, h = torch.ones(1, 128, dtype=dtype), torch.ones(1, 2, 128, dtype=dtype)
         stack = Stack(weights, coding == "transposed")
-        devices.launch("experts_up", x, h, stack, choice, Router(x[:, :3]), ExpertGate("silu", False), None, ())
-        devices.launch("experts_down", h, x, stack, choice, None, 1.0, None)
+        devices.launch("experts_up", x, h, stack, choice, Router(x[:, :3]), ExpertGate("silu", False), None, (), False)
+        devices.launch("experts_down", h, x, stack, choice, None, 1.0, None, False)
 
 
 def thin_matmuls():

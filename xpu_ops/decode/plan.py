@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops import matrix_units
 from ..ops.attention import partials_shape
 from ..ops.matmul import Weights
 from ..ops.tokens import Tokens
@@ -14,7 +15,7 @@ from ..runtime.recording import Recording
 from .fuse import Fused
 from .graph import found_in, mapped, table_of
 from .sampler import Sampler
-from .steps import IDS, Buffer, Constant, Context, Given, Partials, Place, Step
+from .steps import IDS, Buffer, Constant, Context, Given, OnUnits, Partials, Place, Step
 
 
 class Plan:
@@ -62,7 +63,9 @@ class Plan:
         """Queues the step from the tokens to `logits`. Only cuda has graphs."""
         self._recording.replay(as_graph)
 
-    def _own(self, wanted: Place | Constant | Partials) -> Tensor:
+    def _own(self, wanted: Place | Constant | Partials | OnUnits) -> Tensor | bool:
+        if isinstance(wanted, OnUnits):
+            return len(self.ids) > 1 and matrix_units.serve(self.ids.device, self.logits.dtype, *wanted)
         if isinstance(wanted, Partials):
             return self._partials
         if isinstance(wanted, Constant):
@@ -72,7 +75,7 @@ class Plan:
         return rows.as_strided((len(rows), *wanted.shape), (rows.shape[1], *wanted.strides), wanted.offset)
 
 
-_OURS = (Place, Constant, Partials)
+_OURS = (Place, Constant, Partials, OnUnits)
 
 
 def _with_shared_tables(steps: Sequence[Step]) -> list[Step]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops.matmul import Weights
 from ..ops.tokens import Tokens
 from .graph import StateKey, View, dense_strides
 
@@ -55,6 +56,17 @@ class Partials(NamedTuple):
 
     heads: int
     head_dim: int
+
+
+class OnUnits(NamedTuple):
+    """Whether matrix units may multiply by weights that are stored so."""
+
+    bits: int
+    has_table: bool
+
+    @classmethod
+    def of(cls, weights: Weights) -> "OnUnits":
+        return cls(weights.bits, weights.table is not None)
 
 
 class Context(NamedTuple):

@@ -28,7 +28,7 @@ from .low_bit import (
     piece_bytes,
     save_matrix,
 )
-from .matmul import MAX_TOKENS
+from .matmul import VECTOR_TOKENS
 from .operator import Launch, define
 
 # Of dequantised weights. Each band reads all of x again: on an H100, half as much is 10% slower, no limit 5% faster.
@@ -90,7 +90,7 @@ def _each_chosen(
     """
     rows, columns = planes[0].shape[1], coding.columns(planes[0])
     step = piece_bytes(like) // (rows * columns * like.element_size())
-    busy = [expert for expert, tokens in enumerate(counts) if step and tokens > MAX_TOKENS]
+    busy = [expert for expert, tokens in enumerate(counts) if step and tokens > VECTOR_TOKENS]
     if busy:
         ids = torch.tensor(busy, device=like.device)[:, None] * rows + torch.arange(rows, device=like.device)
         buffer = like.new_empty((min(step, len(busy)), rows, columns))
@@ -98,7 +98,7 @@ def _each_chosen(
         for first in range(0, len(busy), step):
             launch("dequantize", *flat, ids[first : first + step], buffer[: len(busy) - first], *coding)
             yield from zip(busy[first : first + step], matrices, strict=False)
-    yield from ((expert, None) for expert, tokens in enumerate(counts) if tokens and (not step or tokens <= MAX_TOKENS))
+    yield from ((expert, None) for expert, tokens in enumerate(counts) if tokens and (not step or tokens <= VECTOR_TOKENS))
 
 
 def _bands(

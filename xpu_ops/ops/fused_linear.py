@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from .checks import check_choice, check_rows, check_tensor, shape_error
 from .glu import glu
-from .matmul import MAX_TOKENS, Epilogue, Weights, matmul
+from .matmul import VECTOR_TOKENS, Epilogue, Weights, matmul
 from .operator import Launch, define
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -52,7 +52,7 @@ def fused_linear(
                 raise shape_error(op, name, str(list(shape)), value)
     if activation is not None:
         check_choice(op, "activation", activation, _ACTIVATIONS)
-    run = _fused_linear if x.shape[:-1].numel() <= MAX_TOKENS else _composed
+    run = _fused_linear if x.shape[:-1].numel() <= VECTOR_TOKENS else _composed
     return run(x, weight, bias, up, up_bias, residual, activation or "")
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..runtime.library import kernels
 from .checks import FLOATS, INDICES, check_rows, check_tensor, shape_error
-from .matmul import MAX_TOKENS, Weights, matmul
+from .matmul import VECTOR_TOKENS, Weights, matmul
 from .operator import Launch, define
 
 BITS = (4, 8)  # of the codes that fit any shape, and so of those that we quantise to
@@ -152,7 +152,7 @@ def _linear(
 
 def multiply(launch: Launch, x: Tensor, planes: Planes, bias: Tensor | None, coding: Coding, y: Tensor) -> None:
     """y [tokens, N] = x [tokens, K] @ matrix.T + bias"""
-    if x.shape[0] <= MAX_TOKENS:
+    if x.shape[0] <= VECTOR_TOKENS:
         matmul(launch, x.contiguous(), [Weights._make((*planes, bias, coding.bits, None, coding.table))], y)
         return
     for part, piece in _pieces(launch, planes, coding, x):

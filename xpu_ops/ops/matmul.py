@@ -12,6 +12,7 @@ from ..runtime.library import kernels
 from .operator import Launch
 
 MAX_TOKENS: int = kernels.MAX_TOKENS
+VECTOR_TOKENS: int = kernels.VECTOR_TOKENS  # that share one read of the weights, without matrix units
 MAX_ADAPTER_RANK: int = kernels.MAX_ADAPTER_RANK
 # Of the entry point `thin_matmul`.
 MAX_THIN_TOKENS: int = kernels.MAX_THIN_TOKENS
@@ -68,8 +69,9 @@ def matmul(
     y: Tensor,
     norm: FusedNorm | None = None,
     epilogue: Epilogue | None = None,
+    on_units: bool = False,
 ) -> Any:
     """Writes the products of `x` [tokens, K] with up to three matrices, which are stored alike, side by side to `y`."""
     if matrices[0].bits and (x.storage_offset() | x.stride(0)) * x.element_size() % kernels.PACK_BYTES:
         x = x.new_empty(x.shape).copy_(x)
-    return launch("matmul", x, y, tuple(matrices), norm, epilogue)
+    return launch("matmul", x, y, tuple(matrices), norm, epilogue, on_units)

@@ -21,6 +21,7 @@ class Device(kernels.Device):  # type: ignore[name-defined]
 
     def __init__(self, stream: Callable[[], int]) -> None:
         self.stream = stream  # torch's current one: a sycl::queue* or a CUstream
+        self.has_matrix_units = False
 
 
 _opened: dict[torch.device, Device] = {}

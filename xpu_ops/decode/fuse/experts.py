@@ -4,7 +4,7 @@ import torch
 
 from ...ops.expert_matmul import Choice, ExpertGate, Router, SharedExpert
 from ..graph import Experts, ExpertsDown, ExpertsUp, Node, Routing, View
-from ..steps import Place
+from ..steps import OnUnits, Place
 from .fuser import Ending, Fuser
 from .matmuls import input_of
 
@@ -20,7 +20,8 @@ def lower(fuser: Fuser, node: Node) -> Place | None:
         h = Place.new(fuser.dtype, node.index.size, node.width // node.index.size)
         x, norm = input_of(fuser, node.x, bool(node.stack.weights.bits))
         choice = Choice._make((fuser.alone(node.index, torch.int32), Place.new(torch.float32, node.index.size)))
-        fuser.add("experts_up", x, h, node.stack, choice, None, ExpertGate("", is_gated=False), norm, ())
+        gate = ExpertGate("", is_gated=False)
+        fuser.add("experts_up", x, h, node.stack, choice, None, gate, norm, (), OnUnits.of(node.stack.weights))
         return h
     if not (ending := ending_of(fuser, node)):
         return None
@@ -33,7 +34,7 @@ def lower(fuser: Fuser, node: Node) -> Place | None:
         if branch := core.shared:
             shared = SharedExpert._make((branch.down, branch.weight and fuser.dense(branch.weight)))
     y = Place.new(fuser.dtype, node.width)
-    fuser.add("experts_down", h, y, stack, choice, shared, ending.scale, residual)
+    fuser.add("experts_down", h, y, stack, choice, shared, ending.scale, residual, OnUnits.of(stack.weights))
     return y
 
 
@@ -51,5 +52,6 @@ def _up(fuser: Fuser, node: Experts) -> tuple[Place, Choice]:
         chosen, choice = routing[0].size, _given(fuser, *routing)
     h = Place.new(fuser.dtype, chosen + bool(node.shared), node.up.outputs // (1 + node.gate.is_gated))
     x, norm = input_of(fuser, node.x, bool(node.up.weights.bits))
-    fuser.add("experts_up", x, h, node.up, choice, router, node.gate, norm, node.shared[:2] if node.shared else ())
+    shared = node.shared[:2] if node.shared else ()
+    fuser.add("experts_up", x, h, node.up, choice, router, node.gate, norm, shared, OnUnits.of(node.up.weights))
     return h, choice

@@ -10,7 +10,7 @@ from ...ops.matmul import MAX_THIN_MATRICES, Adapter, Epilogue, FusedNorm, Weigh
 from ...runtime.library import kernels
 from .. import Unplannable
 from ..graph import Embed, Gate, Linear, Map, Node, View, storage_of
-from ..steps import Place
+from ..steps import OnUnits, Place
 from .fuser import Ending, Fuser
 from .records import Afterwards, RowNorm
 
@@ -115,7 +115,7 @@ def _with_siblings(fuser: Fuser, linear: Linear) -> Place:
 def _matmul(fuser: Fuser, outputs: Sequence[Any], y: Place, epilogue: Epilogue | None) -> None:
     first = outputs[0].node
     x, norm = input_of(fuser, first.x, bool(first.matrix.bits), first.order)
-    fuser.add("matmul", x, y, tuple(_rows(fuser, view) for view in outputs), norm, epilogue)
+    fuser.add("matmul", x, y, tuple(_rows(fuser, view) for view in outputs), norm, epilogue, OnUnits.of(first.matrix))
 
 
 def input_of(fuser: Fuser, source: View, is_low_bit: bool, order: Any = None) -> tuple[Place, FusedNorm | None]:

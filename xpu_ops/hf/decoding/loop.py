@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ...decode import Unplannable
 from ...decode.sampler import Progress
-from ...ops.matmul import MAX_TOKENS
 from ...ops.operator import is_plain
 from . import seams
 from .caches import check_cache
@@ -22,6 +21,7 @@ from .processors import Chooser, is_callers
 from .stepper import Stepper
 from .text import Text
 
+MAX_BATCH = 8
 _UNLIMITED = 1 << 30
 
 
@@ -29,7 +29,7 @@ def check_call(model: Any, ids: Tensor, config: Any, synced_gpus: bool, argument
     """Raises `Unplannable` for a call that is none of the plan's business."""
     mask = arguments.get("attention_mask")
     refusals = {
-        f"its batch size is {len(ids)}, and the plan takes 1 to {MAX_TOKENS}": not 1 <= len(ids) <= MAX_TOKENS,
+        f"its batch size is {len(ids)}, and the plan takes 1 to {MAX_BATCH}": not 1 <= len(ids) <= MAX_BATCH,
         "it is in step with other processes": synced_gpus,
         "it is an assistant": getattr(config, "is_assistant", False),
         "attentions or hidden states are wanted": config.output_attentions or config.output_hidden_states,
