@@ -32,8 +32,7 @@ class Batch:
         angles = {(call, result): results[call][result][0].contiguous() for call, result in fused.needs.angles}
         zeros = torch.zeros(slots, dtype=torch.int32, device=device)
         self.context = Context(self.slots.states, None, angles, zeros, zeros[:, None])
-        for slot in range(slots):
-            self.clear(slot)
+        self.slots.reserve(1)
 
     def clear(self, slot):
         def empty(key):

@@ -11,7 +11,9 @@ import xpu_ops
 from tests.hf.compare import TOLERANCE
 from tests.hf.tiny import tiny_model, tokens
 from xpu_ops.decode.plan import Plan
+from xpu_ops.decode.prompts import PromptRule
 from xpu_ops.hf.decoding import seams
+from xpu_ops.hf.decoding.session import Session
 from xpu_ops.hf.decoding.stepper import Stepper
 
 STEPS = 12
@@ -109,7 +111,26 @@ def assert_planned(stock, model, inputs, **options):
 
 @contextlib.contextmanager
 def model_calls(model):
-    """A list that gets an entry for each time that the plan's loop runs the model's own forward."""
-    calls, take = [], Stepper._take
-    with mock.patch.object(Stepper, "_take", lambda *arguments: calls.append(take(*arguments))):
+    """A list that gets an entry for each prefill of the plan's loop, and for each later step through `forward`."""
+    calls, prefill, forward = [], Stepper.prefill, Stepper._forward
+    with (
+        mock.patch.object(Stepper, "prefill", lambda *arguments: calls.append(prefill(*arguments))),
+        mock.patch.object(Stepper, "_forward", lambda *arguments: calls.append(forward(*arguments))),
+    ):
         yield calls
+
+
+@contextlib.contextmanager
+def prompts_through(route, least=8, most=128):
+    """Has "plan" or "forward" read every prompt that it can, whichever is faster. Gives the shapes that plans read."""
+    shapes, read = [], Session.read
+
+    def noting(session, ids, *_):
+        shapes.append(tuple(ids.shape))
+        return read(session, ids, least, most)
+
+    with (
+        mock.patch.object(PromptRule, "takes", lambda *_: route == "plan"),
+        mock.patch.object(Session, "read", noting),
+    ):
+        yield shapes

@@ -18,7 +18,7 @@ from xpu_ops.hf.checkpoint.quantizing import Recipe
 from xpu_ops.hf.experts import is_experts
 from xpu_ops.tools import memory
 from xpu_ops.tools.bench import decode as bench_decode
-from xpu_ops.tools.bench import llamas, shapes, traffic
+from xpu_ops.tools.bench import llamas, shapes, steps, traffic
 from xpu_ops.tools.bench.gguf_mixes import GgufMix
 from xpu_ops.tools.bench.int4_peer import use_torch_int4
 from xpu_ops.tools.bench.random_weights import random_model, with_random_lora, without_matrices
@@ -58,6 +58,13 @@ def test_it_counts_what_a_step_reads_and_survives_a_peer(device, tmp_path, capsy
     assert results["stock, compiled"] == "did not run: RuntimeError: no compiler"
     out = capsys.readouterr().out
     assert "of limit" in out and re.search(r"\(on the plan: .* launches.*, \d+\.\d a layer\)", out)
+
+
+def test_it_times_each_kind_of_step(device, tmp_path, capsys):
+    with mock.patch.object(steps, "_ROUNDS", 1):
+        results = bench(device, tmp_path, "--steps", "--dtype", "float32")
+    assert results["the first token, for a prompt of 16"] > 0 and "a step at batch size 32" in results
+    assert capsys.readouterr().out.count(" ms\n") == len(results) == 8
 
 
 def test_it_times_a_mix_of_gguf_types(device, tmp_path, capsys):
@@ -109,6 +116,7 @@ def test_the_4_bit_peer_has_our_weights(device):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        (["--steps", "--rows", "2"], "leave out --batch-size"),
         (["--tokens", "1"], "expected at least 2 tokens"),
         (["--model", "a/b", "--shape", "1b"], "not for --model"),
         (["--model", "a/b", "--gguf-type", "Q6_K"], "give --model the file itself"),

@@ -15,6 +15,7 @@ from tests.decode.compare import (
     model_calls,
     padded,
     pair,
+    prompts_through,
     replays,
     run,
 )
@@ -135,9 +136,11 @@ def test_a_llama_layer_takes_at_most_six_launches_and_no_torch_op(device):
             model.generate(**inputs, max_new_tokens=steps, do_sample=False)
         return sorted(event.name for event in profile.events() if re.match("aten::.*(linear|mm|attention)", event.name))
 
-    with replays() as taken:
+    with replays() as taken, prompts_through("forward"):
         assert heavy_ops(STEPS) == heavy_ops(2) != []
     assert len(taken) == STEPS
+    with prompts_through("plan"):
+        assert heavy_ops(STEPS) == []
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=name_of)

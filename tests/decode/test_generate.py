@@ -10,7 +10,17 @@ import transformers
 
 import xpu_ops
 from tests.commands.support import save_checkpoint
-from tests.decode.compare import STEPS, assert_planned, assert_same_output, cache_of, padded, pair, replays, run
+from tests.decode.compare import (
+    STEPS,
+    assert_planned,
+    assert_same_output,
+    cache_of,
+    padded,
+    pair,
+    prompts_through,
+    replays,
+    run,
+)
 from tests.hf.tiny import VOCABULARY, tokens
 from xpu_ops.decode import state
 from xpu_ops.hf.decoding import processors, seams
@@ -167,7 +177,7 @@ def test_a_huge_limit_allocates_nothing_ahead_and_a_window_stays_small(windowed,
         [lambda ids, _, **__: torch.full((1,), ids.shape[1] >= 600, device=device)]
     )
     run(model, {"input_ids": tokens(1, 6, device)})
-    with mock.patch.object(state.KvState, "_move", noting):
+    with mock.patch.object(state.KvState, "_move", noting), prompts_through("forward"):
         ids = model.generate(tokens(1, 6, device), max_new_tokens=10**9, stopping_criteria=stop, pad_token_id=0)
     assert ids.shape[1] == 600 and sorted(sizes) == [259, 259, 259, 262, 518, 774]
 

@@ -213,7 +213,7 @@ def test_an_adapter_that_is_added_later_applies(models, device):
     [
         ({"num_beams": 2}, "it searches with beams"),
         ({"prompt_lookup_num_tokens": 2, "eos_token_id": 2}, "it checks an assistant's tokens"),
-        ({"do_sample": True, "num_return_sequences": 3}, "its batch size is 9, and the plan takes 1 to 8"),
+        ({"do_sample": True, "num_return_sequences": 11}, "its batch size is 33, and the plan takes 1 to 32"),
         ({"cache_implementation": "static", "disable_compile": True}, "its cache is a StaticCache"),
         ({"use_cache": False}, "it uses no cache"),
         ({"output_hidden_states": True}, "attentions or hidden states are wanted"),
@@ -258,7 +258,7 @@ def test_a_plan_keeps_neither_its_model_nor_a_matrix_alive(device):
     model.lm_head = None
     gc.collect()
     assert storage() is None
-    alive, plan = weakref.ref(model), weakref.ref(engine._engines[model].idle[3][0])
+    alive, plan = weakref.ref(model), weakref.ref(engine._engines[model].traced.idle[3][0].single)
     del model
     gc.collect()
     assert alive() is None and plan() is None

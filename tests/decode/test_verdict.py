@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import xpu_ops
-from tests.decode.compare import assert_planned, assert_same_output, padded, pair, replays, run
+from tests.decode.compare import assert_planned, assert_same_output, padded, pair, prompts_through, replays, run
 from tests.hf.tiny import tiny_model, tokens
 from tests.support import count_launches, name_of, run_python
 from xpu_ops.hf.decoding import engine, seams
@@ -132,7 +132,8 @@ def test_a_forward_that_shifts_the_positions_itself_stays_off_the_plan(device):
     stock, model = pair("llama", device)
     model.model.rope_deltas = None
     next_inputs = seams.next_inputs
-    with mock.patch.object(seams, "next_inputs", lambda *given: next_inputs(*given) | {"position_ids": None}):
+    without = mock.patch.object(seams, "next_inputs", lambda *given: next_inputs(*given) | {"position_ids": None})
+    with without, prompts_through("forward"):
         got = run(model, {"input_ids": tokens(1, 5, device)})
     assert engine.last_call(model).detail == "its forward shifts the positions itself"
     assert_same_output(got, run(stock, {"input_ids": tokens(1, 5, device)}))

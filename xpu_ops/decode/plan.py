@@ -1,5 +1,6 @@
 """A decode step, recorded for one number of tokens, with the memory that its launches share."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,9 @@ from ..ops.tokens import Tokens
 from ..runtime.recording import Recording
 from .fuse import Fused
 from .graph import found_in, mapped, table_of
+from .picking import buffers_of, with_picks
 from .sampler import Sampler
-from .steps import IDS, Buffer, Constant, Context, Given, OnUnits, Partials, Place, Step
+from .steps import IDS, PICKS, Buffer, Constant, Context, Given, OnUnits, Partials, Place, Step
 
 
 class Plan:
@@ -23,23 +25,33 @@ class Plan:
 
     At first token i is of slot i. With `has_runs`, a slot may have several. Once it is bound, a plan holds the
     addresses of the model's matrices, and does not keep them alive. It serves one call at a time.
+
+    With `picks`, only so many tokens get logits: those that `place` names.
     """
 
-    def __init__(self, fused: Fused, count: int, device: torch.device, has_runs: bool = False) -> None:
+    def __init__(
+        self, fused: Fused, count: int, device: torch.device, has_runs: bool = False, picks: int | None = None
+    ) -> None:
+        fused = fused if picks is None else with_picks(fused, count)
         self.needs = fused.needs
         self.ids = torch.zeros(count, dtype=torch.int64, device=device)
-        slots = torch.arange(count, dtype=torch.int32, device=device)
-        self.tokens = Tokens(slots, torch.zeros_like(slots), has_runs)
-        self._memory = _allocate(fused.steps, fused.logits, self.ids)
+        self._numbers = torch.tensor([*range(count), *[0] * (count + (picks or 0))], dtype=torch.int32, device=device)
+        self.tokens = Tokens(self._numbers[:count], self._numbers[count : 2 * count], has_runs)
+        self._memory = _allocate(fused.steps, fused.logits, self.ids, self._numbers[2 * count :])
         self.logits = self._memory[fused.logits]
-        self.sampler = Sampler(self.ids, self.tokens.positions, fused.logits.width)
         shapes = [partials_shape(count, *heads) for heads in found_in(tuple(fused.steps), Partials)]
         self._partials = torch.empty(max(shapes, default=(0,)), dtype=torch.float32, device=device)
         self._constants: list[Tensor] = []
         self._recording = Recording(device)
         steps = _with_shared_tables(fused.steps)
-        self._unrecorded = [step._replace(arguments=mapped(step.arguments, _OURS, self._own)) for step in steps]
-        self._movable: list[tuple[int, Step]] = []
+        self._unrecorded = list(map(self._with_own_memory, steps))
+        self._movable: list[tuple[int, Step, list[int]]] = []  # each with the places of its arguments that move
+
+    @functools.cached_property
+    def sampler(self) -> Sampler:
+        """It chooses the tokens of the next step, where each has logits."""
+        with torch.inference_mode(False):
+            return Sampler(self.ids, self.tokens.positions, self.logits.shape[1])
 
     @property
     def launches(self) -> int:
@@ -47,32 +59,49 @@ class Plan:
 
     def bind(self, context: Context) -> None:
         """The caller keeps the context's tensors alive while it replays. A first call that raises spoils the plan."""
+        read = functools.cache(lambda given: given.read(context, self.tokens))
 
-        def arguments(step: Step) -> Any:
-            return mapped(step.arguments, Given, lambda given: given.read(context, self.tokens))
+        def arguments(step: Step, places: list[int]) -> list[Any]:
+            values = list(step.arguments)
+            for place in places:
+                values[place] = mapped(values[place], Given, read)
+            return values
 
-        for number, step in self._movable:
-            self._recording.replace(number, step.entry, *arguments(step))
+        for number, step, places in self._movable:
+            self._recording.replace(number, step.entry, *arguments(step, places))
         for step in self._unrecorded:
-            number = self._recording.add(step.entry, *arguments(step))
-            if any(found_in(step.arguments, Given)):
-                self._movable.append((number, step))
+            places = [place for place, value in enumerate(step.arguments) if any(found_in(value, Given))]
+            number = self._recording.add(step.entry, *arguments(step, places))
+            if places:
+                self._movable.append((number, step, places))
         self._unrecorded = []
+
+    def place(self, slots: list[int], positions: list[int], picks: Sequence[int] = ()) -> None:
+        """Queues the copy of the first tokens' slots and positions. The other tokens are idle."""
+        idle = len(self.ids) - len(slots)
+        # An idle token's position is still looked up, where a model has embeddings of positions.
+        numbers = [*slots, *[-1] * idle, *positions, *positions[:1] * idle, *picks]
+        self._numbers.copy_(torch.tensor(numbers, dtype=torch.int32, device="cpu"), non_blocking=True)
 
     def replay(self, as_graph: bool) -> None:
         """Queues the step from the tokens to `logits`. Only cuda has graphs."""
         self._recording.replay(as_graph)
 
-    def _own(self, wanted: Place | Constant | Partials | OnUnits) -> Tensor | bool:
+    def _with_own_memory(self, step: Step) -> Step:
+        count = max((len(self._memory[buffer]) for buffer in buffers_of([step])), default=0)
+        return step._replace(arguments=mapped(step.arguments, _OURS, functools.partial(self._own, count)))
+
+    def _own(self, count: int, wanted: Place | Constant | Partials | OnUnits) -> Tensor | bool:
         if isinstance(wanted, OnUnits):
-            return len(self.ids) > 1 and matrix_units.serve(self.ids.device, self.logits.dtype, *wanted)
+            return count > 1 and matrix_units.serve(self.ids.device, self.logits.dtype, *wanted)
         if isinstance(wanted, Partials):
             return self._partials
         if isinstance(wanted, Constant):
             self._constants.append(wanted.tensor.to(self.ids.device, copy=True))
             return self._constants[-1]
         rows = self._memory[wanted.buffer]
-        return rows.as_strided((len(rows), *wanted.shape), (rows.shape[1], *wanted.strides), wanted.offset)
+        offset = rows.storage_offset() + wanted.offset
+        return rows.as_strided((len(rows), *wanted.shape), (rows.shape[1], *wanted.strides), offset)
 
 
 _OURS = (Place, Constant, Partials, OnUnits)
@@ -88,16 +117,17 @@ def _with_shared_tables(steps: Sequence[Step]) -> list[Step]:
     return [step._replace(arguments=mapped(step.arguments, Weights, share)) for step in steps]
 
 
-def _allocate(steps: Sequence[Step], result: Buffer, ids: Tensor) -> dict[Buffer, Tensor]:
+def _allocate(steps: Sequence[Step], result: Buffer, ids: Tensor, picks: Tensor) -> dict[Buffer, Tensor]:
     """Memory that no later step reads is used again, so the layers share a few buffers."""
-    used = [dict.fromkeys(place.buffer for place in found_in(step.arguments, Place)) for step in steps]
-    last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers} | {IDS: -1, result: -1}
-    free: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
-    memory = {IDS: ids[:, None]}
+    used = [buffers_of([step]) for step in steps]
+    memory = {IDS: ids[:, None], PICKS: picks[:, None]}
+    last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
+    last_use |= dict.fromkeys((*memory, result), -1)
+    free: dict[tuple[int, torch.dtype, bool], list[Tensor]] = defaultdict(list)
     for number, buffers in enumerate(used):
         for new in (buffer for buffer in buffers if buffer not in memory):
-            unused = free[new.width, new.dtype]
-            memory[new] = unused.pop() if unused else ids.new_empty(len(ids), new.width, dtype=new.dtype)
+            unused, rows = free[new.width, new.dtype, new.is_picked], len(picks if new.is_picked else ids)
+            memory[new] = unused.pop() if unused else ids.new_empty(rows, new.width, dtype=new.dtype)
         for done in (buffer for buffer in buffers if last_use[buffer] == number):
-            free[done.width, done.dtype].append(memory[done])
+            free[done.width, done.dtype, done.is_picked].append(memory[done])
     return memory

@@ -4,6 +4,7 @@ A step finds each state by its token's position, and writes only past the slot's
 counting it, and taken back by counting down, as far as the states still reach.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Protocol
@@ -37,25 +38,40 @@ class State(Protocol):
         """The least length whose state is still here, once steps have run up to the length `furthest`."""
 
 
+Sender = Callable[[tuple[int, ...]], Tensor]
+
+
+def sender_to(device: torch.device) -> Sender:
+    """Gives numbers as int32 on the device. Layers that share it, and have the same numbers, share one copy."""
+    return functools.lru_cache(4)(
+        lambda numbers: torch.tensor(numbers, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
+    )
+
+
 class KvState:
     """Keys and values. With a `window`, a slot drops the older tokens whenever the memory moves."""
 
-    def __init__(self, heads: Heads, slots: int, window: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._window, self._firsts = window, [0] * slots
-        self._rows = _empty((2, heads.kv_heads, slots, 0, heads.head_dim), dtype, device)
-        self.starts = torch.empty(slots, dtype=torch.int32, device=device)
+    memory: Tensor
+    starts: Tensor
 
-    @property
-    def memory(self) -> Tensor:
-        return self._rows.flatten(2, 3)
+    def __init__(
+        self,
+        heads: Heads,
+        slots: int,
+        window: int,
+        dtype: torch.dtype,
+        device: torch.device,
+        send: Sender | None = None,
+    ) -> None:
+        """It has no memory until `reserve` or `restore`."""
+        self._heads, self._window, self._firsts, self._capacity = heads, window, [0] * slots, 0
+        self._dtype, self._device, self._send = dtype, device, send or sender_to(device)
 
     def kept(self, length: int) -> int:
         return min(length, self._window - 1) if self._window else length
 
     def reserve(self, lengths: Sequence[int], room: int) -> bool:
-        if all(
-            length - first + room <= self._rows.shape[3] for length, first in zip(lengths, self._firsts, strict=True)
-        ):
+        if all(length - first + room <= self._capacity for length, first in zip(lengths, self._firsts, strict=True)):
             return False
         self._move(lengths, max(map(self.kept, lengths)) + room)
         self._send_starts()
@@ -63,12 +79,11 @@ class KvState:
 
     def held(self, slots: slice, length: int) -> Sequence[Tensor]:
         kept = self.kept(length)
-        start = length - kept - self._firsts[slots.start]
-        return self._rows[:, :, slots, start : start + kept].transpose(1, 2).unbind()
+        return self._part(self.memory, slots, length - kept - self._firsts[slots.start], kept).unbind()
 
     def restore(self, slots: slice, lengths: Sequence[int], tensors: Sequence[Tensor], room: int) -> None:
         length, count = lengths[slots.start], slots.stop - slots.start
-        if (needed := self.kept(length) + room) > self._rows.shape[3]:
+        if (needed := self.kept(length) + room) > self._capacity:
             others = [*lengths[: slots.start], *[0] * count, *lengths[slots.stop :]]
             self._move(others, needed)
         self._firsts[slots] = [length - self.kept(length)] * count
@@ -80,15 +95,22 @@ class KvState:
         return self._firsts[slot] and self._firsts[slot] + self._window - 1
 
     def _move(self, lengths: Sequence[int], capacity: int) -> None:
-        rows = _empty((*self._rows.shape[:3], capacity, self._rows.shape[4]), self._rows.dtype, self._rows.device)
+        heads = self._heads
+        memory = _empty((2, heads.kv_heads, len(lengths) * capacity, heads.head_dim), self._dtype, self._device)
         for slots, (length, first) in _runs(zip(lengths, self._firsts, strict=True)):
             if kept := self.kept(length):
-                rows[:, :, slots, :kept] = self._rows[:, :, slots, length - kept - first : length - first]
-        self._rows, self._firsts = rows, [length - self.kept(length) for length in lengths]
+                self._part(memory, slots, 0, kept).copy_(self._part(self.memory, slots, length - kept - first, kept))
+        self.memory, self._capacity, self._firsts = memory, capacity, [length - self.kept(length) for length in lengths]
+
+    def _part(self, memory: Tensor, slots: slice, start: int, count: int) -> Tensor:
+        """As [2, slots, kv_heads, count, head_dim]."""
+        halves, heads, token, _ = memory.stride()
+        slot = heads // len(self._firsts)
+        shape = (2, slots.stop - slots.start, self._heads.kv_heads, count, token)
+        return memory.as_strided(shape, (halves, slot, heads, token, 1), slots.start * slot + start * token)
 
     def _send_starts(self) -> None:
-        starts = [slot * self._rows.shape[3] - first for slot, first in enumerate(self._firsts)]
-        self.starts.copy_(torch.tensor(starts, dtype=torch.int32, device="cpu"), non_blocking=True)
+        self.starts = self._send(tuple([slot * self._capacity - first for slot, first in enumerate(self._firsts)]))
 
 
 class RingState:
@@ -152,20 +174,28 @@ class Slots:
         self,
         slots: slice,
         length: int,
-        saved: Callable[[StateKey], Sequence[Tensor]],
+        saved: Callable[[StateKey], Sequence[Tensor] | None],
         room: int,
         moved: Callable[[StateKey], object] = id,
     ) -> None:
-        """Gives the slots to other sequences. Nothing of their last owners is read again."""
+        """Gives the slots to other sequences. Nothing of their last owners is read again.
+
+        `saved` gives None for a state that holds the sequences already, as a new one does if they have no token.
+        """
         for numbers in self.lengths, self._furthest, self._restored:
             numbers[slots] = [length] * (slots.stop - slots.start)
         for key, state in self.states.items():
-            state.restore(slots, self.lengths, saved(key), room)
+            if (tensors := saved(key)) is not None:
+                state.restore(slots, self.lengths, tensors, room)
+            elif not state.reserve(self.lengths, room):
+                continue
             moved(key)
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     """torch counts the writes to it, even in inference mode. Our kernels' do not count, so a caller's show."""
+    if not torch.is_inference_mode_enabled():
+        return torch.empty(shape, dtype=dtype, device=device)
     with torch.inference_mode(False):
         return torch.empty(shape, dtype=dtype, device=device)
 

@@ -18,9 +18,12 @@ class Buffer:
 
     width: int
     dtype: torch.dtype
+    is_picked: bool = False
+    """Whether only the tokens whose logits are wanted have one."""
 
 
 IDS = Buffer(1, torch.int64)
+PICKS = Buffer(1, torch.int32, is_picked=True)
 
 
 class Place(NamedTuple):

@@ -1,5 +1,6 @@
 """Steps for the layers that keep a state: attention, short convolutions and the delta rule."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -76,11 +77,15 @@ def _behind_norm(fuser: Fuser, x: View | None, head_dim: int) -> tuple[View | No
 
 def _rope(tables: RopeTables) -> Given:
     views: Any = tables[:2]
-    columns = [((x.node.call, x.node.result), slice(x.offset, x.offset + x.size)) for x in views]
-    layout = tables[2:]
+    return _rope_in(tuple(((x.node.call, x.node.result), x.offset, x.size) for x in views), tables[2:])
+
+
+@functools.cache
+def _rope_in(columns: tuple[tuple[tuple[int, int], int, int], ...], layout: tuple[str, bool, bool]) -> Given:
+    """Layers that rotate alike share it, so a plan reads it once."""
 
     def read(context: Context, _: object) -> Rope:
-        cos, sin = (context.angles[key][:, part] for key, part in columns)
+        cos, sin = (context.angles[key][:, first : first + size] for key, first, size in columns)
         return Rope(cos, sin, context.angle_starts, *layout)
 
     return Given(read)

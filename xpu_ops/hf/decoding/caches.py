@@ -28,7 +28,7 @@ def check_cache(cache: Any) -> None:
         raise Unplannable("it has no cache" if cache is None else f"its cache is a {type(cache).__name__}")
     if cache.offloading:
         raise Unplannable("its cache is offloaded")
-    if not all(seams.has_stock_update(part) for part in (cache, *cache.layers)):
+    if not seams.have_stock_updates([cache, *cache.layers]):
         raise Unplannable("its cache has had `update` replaced")
     check_layers(cache)
 
@@ -38,7 +38,7 @@ def check_layers(cache: Any) -> None:
 
     known = [getattr(cache_utils, name, None) for name in _LAYERS]
     for layer in cache.layers:
-        are_numbered = all(isinstance(_table(layer, kind), dict) for kind in _RECURRENT)
+        are_numbered = isinstance(_table(layer, "conv"), dict) and isinstance(_table(layer, "recurrent"), dict)
         if type(layer) not in known or getattr(layer, "record_past", False) or not are_numbered:
             raise Unplannable(f"its cache has a {type(layer).__name__} that the plan cannot fill")
 
@@ -51,8 +51,8 @@ def length_of(cache: Any) -> int:
 
 def window_of(cache: Any, key: StateKey) -> int:
     """Of which the layer keeps all but one token, or 0 if it keeps them all."""
-    layer = cache.layers[key.layer]
-    return layer.sliding_window if layer.is_sliding else 0
+    layer = cache.layers[key.layer] if key.layer < len(cache.layers) else None
+    return layer.sliding_window if layer is not None and getattr(layer, "is_sliding", False) else 0
 
 
 def recurrent_keys(cache: Any) -> Iterator[StateKey]:
@@ -67,6 +67,26 @@ def read(cache: Any, key: StateKey) -> tuple[Any, ...]:
     if key.kind == "kv":
         return getattr(layer, "keys", None), getattr(layer, "values", None)
     return (_table(layer, key.kind).get(key.number),)
+
+
+def is_blank(cache: Any, key: StateKey) -> bool:
+    return all(x is None for x in read(cache, key))
+
+
+def can_hold(cache: Any, key: StateKey) -> bool:
+    """Whether it has a layer for this kind of state, or would add one."""
+    if key.layer >= len(cache.layers):
+        return key.kind == "kv" and cache.layer_class_to_replicate is not None
+    layer = cache.layers[key.layer]
+    return hasattr(layer, "keys") if key.kind == "kv" else key.number in _table(layer, key.kind)
+
+
+def start(cache: Any, key: StateKey, tensors: Sequence[Tensor]) -> None:
+    """Has a blank layer set itself up for such tensors, as it would for a prompt's."""
+    if key.kind == "kv":
+        type(cache).update(cache, *(x[:, :, :0] for x in tensors), key.layer)
+    else:
+        getattr(cache, f"update_{key.kind}_state")(*tensors, key.layer, key.number)
 
 
 def write(cache: Any, key: StateKey, tensors: Sequence[Tensor]) -> None:

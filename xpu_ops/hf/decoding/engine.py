@@ -7,32 +7,76 @@ import logging
 import os
 import threading
 import weakref
-from collections import defaultdict
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
-from ...decode import Unplannable
+from ...decode import Unplannable, prompts
+from ...decode.borrowed import BorrowedStep
 from ...decode.plan import Plan
+from ...decode.plans import Plans
 from ..report import DecodeVerdict
-from .angles import AngleCall
-from .program import trace
+from .mirror import Mirror
+from .program import Program, trace
+from .session import Session
 from .snapshot import Snapshot
-from .trial import NotFinite, tried_plan
+from .trial import NotFinite, check_plans
+
+_MOST_IDLE = 64  # sequences, in the batch sizes whose plans are kept. Each takes 10 bytes for each token id.
+
+
+class _Traced:
+    """What all the plans of an unchanged model share."""
+
+    def __init__(self, program: Program) -> None:
+        self.step = BorrowedStep(program.fused)
+        self.program = program._replace(fused=program.fused._replace(steps=[]))
+        self.prompt_rule = prompts.rule_for(program.fused, program.device)
+        self.idle: dict[int, list[Plans]] = {}  # by batch size, from the least recently used
+        self.runs_refusal: str | None = None  # until they are tried
+
+    def pool(self, batch_size: int) -> list[Plans]:
+        self.idle[batch_size] = self.idle.pop(batch_size, [])
+        while sum(self.idle) > _MOST_IDLE:
+            del self.idle[next(iter(self.idle))]
+        return self.idle[batch_size]
 
 
 class Lease(NamedTuple):
-    """A plan for one call's sole use."""
+    """Plans for one call's sole use."""
 
-    plan: Plan
-    angle_calls: list[AngleCall]
+    plans: Plans
+    traced: _Traced
     weights: list[Any]
-    pool: list[Plan]
+    pool: list[Plans]
     as_graph: bool
     snapshot: Snapshot
 
+    @property
+    def plan(self) -> Plan:
+        return self.plans.single
+
+    def session(self, mirror: Mirror, positions: Tensor, mask: Tensor | None, steps: int) -> Session:
+        return Session(self.plans, self.traced.program.angle_calls, mirror, positions, mask, steps, self.as_graph)
+
+    def check_runs(self, model: Any) -> None:
+        """Raises `Unplannable` unless a step may take several tokens of a sequence."""
+        traced = self.traced
+        if any(call.is_per_token for call in traced.program.angle_calls):
+            raise Unplannable("its RoPE frequencies depend on the length of the text")
+        if traced.runs_refusal is None:
+            try:
+                check_plans(model, traced.program, self.plans, has_runs=True)
+                traced.runs_refusal = ""
+            except NotFinite:
+                raise
+            except Unplannable as reason:
+                traced.runs_refusal = str(reason)
+        if traced.runs_refusal:
+            raise Unplannable(traced.runs_refusal)
+
     def give_back(self) -> None:
-        self.pool.append(self.plan)
+        self.pool.append(self.plans)
 
 
 class _Engine:
@@ -40,37 +84,35 @@ class _Engine:
         self.lock = threading.Lock()
         self.snapshot: Snapshot | None = None
         self.refusal = ""
-        self.angle_calls: list[AngleCall] = []
-        self.idle: dict[int, list[Plan]] = defaultdict(list)  # by batch size
+        self.traced: _Traced | None = None
         self.uses_graph = True
         self.last_call: DecodeVerdict | None = None
 
     def lease(self, model: Any, batch_size: int) -> Lease:
         weights = self.snapshot.weights_if_unchanged() if self.snapshot else None
-        if weights is None:
-            self.snapshot, self.refusal, self.angle_calls, self.idle = None, "", [], defaultdict(list)
-        if not self.refusal and not self.idle[batch_size]:
+        if weights is None or (self.traced and not self.traced.step.is_whole):
+            self.snapshot, self.refusal, self.traced = None, "", None
+        if not self.refusal and not (self.traced and self.traced.pool(batch_size)):
             try:
-                program = trace(model)
-                self.angle_calls = program.angle_calls
-                self.idle[batch_size].append(tried_plan(model, program, batch_size))
+                self._add_plans(model, batch_size)
             except NotFinite:  # the weights may be mended in place, which no snapshot sees
                 raise
             except Unplannable as reason:
                 self.refusal = str(reason)
             # Only now: a model's first forward may set attributes.
-            self.snapshot = Snapshot(model, [call.module for call in self.angle_calls if call.is_per_token])
+            calls = self.traced.program.angle_calls if self.traced else []
+            self.snapshot = Snapshot(model, [call.module for call in calls if call.is_per_token])
             weights = self.snapshot.weights_if_unchanged()
-        if self.refusal or weights is None or self.snapshot is None:
+        if self.refusal or weights is None or self.snapshot is None or self.traced is None:
             raise Unplannable(self.refusal or "it changed while its plan was made")
-        return Lease(
-            self.idle[batch_size].pop(),
-            self.angle_calls,
-            weights,
-            self.idle[batch_size],
-            self.uses_graph,
-            self.snapshot,
-        )
+        pool = self.traced.pool(batch_size)
+        return Lease(pool.pop(), self.traced, weights, pool, self.uses_graph, self.snapshot)
+
+    def _add_plans(self, model: Any, batch_size: int) -> None:
+        traced = self.traced = self.traced or _Traced(trace(model))
+        plans = Plans(traced.step, batch_size, traced.program.device)
+        check_plans(model, traced.program, plans)
+        traced.pool(batch_size).append(plans)
 
 
 _engines: weakref.WeakKeyDictionary[nn.Module, _Engine] = weakref.WeakKeyDictionary()
@@ -94,6 +136,10 @@ def note_call(model: nn.Module, refusal: Exception | str | None) -> None:
     _engine_of(model).last_call = DecodeVerdict(refusal is None, str(refusal or ""))
     if refusal is not None:
         logging.getLogger("xpu_ops").info("%s decodes without the plan: %s", type(model).__name__, refusal)
+
+
+def note_prompt(model: nn.Module, refusal: Exception) -> None:
+    logging.getLogger("xpu_ops").info("%s reads its prompt through forward: %s", type(model).__name__, refusal)
 
 
 def last_call(model: nn.Module) -> DecodeVerdict | None:

@@ -5,6 +5,7 @@ the streamer runs while the step does. A step past the stop writes only the plan
 cache, and the next choice, with its random numbers, waits for the criteria's verdict.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -21,8 +22,12 @@ from .processors import Chooser, is_callers
 from .stepper import Stepper
 from .text import Text
 
-MAX_BATCH = 8
+MAX_BATCH = 32  # the sampling kernel has a bit for each sequence
 _UNLIMITED = 1 << 30
+
+
+class HostStreamer:
+    """A base for our own streamers that look at nothing but their tokens."""
 
 
 def check_call(model: Any, ids: Tensor, config: Any, synced_gpus: bool, arguments: dict[str, Any]) -> None:
@@ -44,6 +49,16 @@ def check_call(model: Any, ids: Tensor, config: Any, synced_gpus: bool, argument
         if holds:
             raise Unplannable(reason)
     check_cache(arguments.get(seams.cache_name(arguments)))
+
+
+def _is_plain_streamer(streamer: Any) -> bool:
+    """Whether it runs none of the caller's code."""
+    import transformers as t
+
+    if streamer is None or isinstance(streamer, HostStreamer):
+        return True
+    is_known = type(streamer) in (t.TextStreamer, t.TextIteratorStreamer)
+    return is_known and not any(map(inspect.isroutine, vars(streamer).values()))
 
 
 def decode(
@@ -73,11 +88,12 @@ def decode(
     def stream() -> None:
         streamer.put(torch.tensor(sampler.read(), device="cpu"))
 
-    stepper = Stepper(model, lease, ids, config, arguments)
+    is_watched = chooser.uses_torch or criteria.run_in_torch or not _is_plain_streamer(streamer)
+    stepper = Stepper(model, lease, arguments, is_watched, bool(config.return_dict_in_generate))
     try:
+        stepper.prefill(ids, config, max_length - text.length - 1)
         while True:
-            if streamer is not None or chooser.uses_torch or criteria.run_in_torch:
-                stepper.publish()
+            stepper.publish()
             logits = stepper.logits
             if chooser.uses_torch or raw_logits is not None:
                 logits = logits.to(torch.float32, copy=True)
@@ -117,7 +133,7 @@ def decode(
                 stepper.queue(text, max_length - text.length)
             stepper.commit()
     finally:
-        stepper.close()
+        stepper.finish()
 
     if streamer is not None:
         streamer.end()

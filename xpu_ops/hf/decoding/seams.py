@@ -5,6 +5,7 @@ these names, `check` says so, and the model decodes as stock does.
 """
 
 import dataclasses
+import functools
 import inspect
 from typing import Any
 
@@ -30,6 +31,8 @@ _LOOP_METHODS = (
 # Where M-RoPE models keep how far the last prompt's images shift its positions. It counts only in a step without
 # `position_ids`.
 SHIFT_OF_CALL = "rope_deltas"
+_IS_CALLERS = "_is_user_defined"
+_UPDATES = {"update", "update_conv_state", "update_recurrent_state"}
 _CACHE_NAMES = ("cache", "past_key_values")
 
 
@@ -42,9 +45,14 @@ def check(stock: type) -> None:
     if _home_of(loop) != _GENERATION:
         raise Unplannable("it has a generation loop of its own")
     has_prefill = hasattr(stock, "_prefill") or hasattr(stock, "_get_initial_cache_position")
-    is_known = tuple(inspect.signature(loop).parameters) == (*_PARAMETERS, "streamer", "model_kwargs")
+    is_known = _parameters_of(loop) == (*_PARAMETERS, "streamer", "model_kwargs")
     if not (is_known and has_prefill and hasattr(stock, "_update_model_kwargs_for_generation")):
         raise Unplannable("this release of transformers has a generation loop that xpu_ops does not know")
+
+
+@functools.lru_cache(16)
+def _parameters_of(function: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
 
 
 def check_methods(model: nn.Module) -> None:
@@ -60,10 +68,9 @@ def is_unchanged(processor: object, *classes: type) -> bool:
     return type(processor) in classes and _home_of(type(processor).__call__).startswith("transformers.generation.")
 
 
-def has_stock_update(cache_or_layer: Any) -> bool:
-    methods = (
-        getattr(cache_or_layer, name, None) for name in ("update", "update_conv_state", "update_recurrent_state")
-    )
+def have_stock_updates(cache_and_layers: list[Any]) -> bool:
+    owners = [*set(map(type, cache_and_layers)), *(x for x in cache_and_layers if not _UPDATES.isdisjoint(vars(x)))]
+    methods = (getattr(owner, name, None) for owner in owners for name in _UPDATES)
     return all(_home_of(method) == "transformers.cache_utils" for method in methods if method)
 
 
@@ -91,14 +98,40 @@ def fixes_positions(model: Any, arguments: dict[str, Any]) -> bool:
     return is_given and not hasattr(model, "_prefill")
 
 
-def prefill(model: Any, ids: Tensor, config: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The outputs for the prompt, and the arguments that led to them."""
+class _Uncalled:
+    """Stands for a model in one of its methods. Calling it gives the inputs."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, *, return_dict: bool, **inputs: Any) -> dict[str, Any]:
+        return inputs
+
+
+def prompt_inputs(model: Any, ids: Tensor, config: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What `forward` gets for a prompt that it reads at once, and the arguments that led to that."""
+    if hasattr(model, "_prefill"):
+        return type(model)._prefill(_Uncalled(model), ids, config, arguments), arguments
+    arguments = model._get_initial_cache_position(ids.shape[1], ids.device, arguments)
+    return next_inputs(model, ids, arguments), arguments
+
+
+def prefill_in_chunks(model: Any, ids: Tensor, config: Any, arguments: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The outputs for the prompt under `prefill_chunk_size`, and the arguments that led to them."""
     if hasattr(model, "_prefill"):
         return model._prefill(ids, config, arguments), arguments
     arguments = model._get_initial_cache_position(ids.shape[1], ids.device, arguments)
-    if config.prefill_chunk_size is not None:
-        arguments = model._prefill_chunking(ids, config, **arguments)
+    arguments = model._prefill_chunking(ids, config, **arguments)
     return model(**next_inputs(model, ids, arguments), return_dict=True), arguments
+
+
+def may_be_callers(model: Any, cache: Any) -> bool:
+    """False only where `generate` has made the cache itself. Older releases do not tell."""
+    prepare = inspect.unwrap(getattr(type(model), "_prepare_cache_for_generation", may_be_callers))
+    return _IS_CALLERS not in prepare.__code__.co_names or getattr(cache, _IS_CALLERS, False)
 
 
 def advance(model: Any, outputs: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -1,45 +1,46 @@
 """Gives the loop the logits after each token: from the plan, or from `forward` for a step that asks for more."""
 
-import functools
+import contextlib
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...decode import Unplannable
 from ...runtime import private
 from . import caches, seams
-from .engine import Lease, note_call
-from .session import Session
+from .engine import Lease, note_call, note_prompt
+from .inputs import NewTokens
+from .mirror import Mirror
+from .session import Session, room_for
 from .text import Text
-
-# What a step's inputs may hold beside those that the plan reads: each has no bearing on one new token's logits.
-_HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "return_dict", "tokenizer"}
-# Older releases keep passing the shapes of the prompt's images, without their pixels.
-_HARMLESS |= {"image_sizes", "image_grid_thw", "video_grid_thw", "image_position_ids", "video_position_ids"}
-_MODALITIES = "mm_token_type_ids"  # 0 for text, as each new token is
 
 
 class Stepper:
-    """It runs the prefill. Then `queue` may start a token's step before the loop knows that it is wanted."""
+    """After `prefill`, `queue` may start a token's step before the loop knows that it is wanted.
+
+    `is_watched` says whether code runs for each token that may look at the cache, if it can get hold of it.
+    """
 
     logits: Tensor
-    _arguments: dict[str, Any]
+    _next_logits: Tensor
 
-    def __init__(self, model: Any, lease: Lease, ids: Tensor, config: Any, arguments: dict[str, Any]) -> None:
-        self._model, self._lease = model, lease
+    def __init__(self, model: Any, lease: Lease, arguments: dict[str, Any], is_watched: bool, returns: bool) -> None:
+        self._model, self._lease, self._arguments = model, lease, arguments
         mask = arguments.get("attention_mask")
         self._is_padded = mask is not None and not bool(mask.all())  # while nothing is queued
         self._asks_each_time = seams.has_own_inputs(model)
+        is_callers = seams.may_be_callers(model, self.cache)
+        self._is_cache_wanted = is_callers or returns
+        self._mirror = Mirror(lease.plan, self.cache, is_watched and is_callers)
         self._session: Session | None = None
         self._inputs: dict[str, Any] = {}  # of a step that the plan does not take
         self._steps_behind = 0  # of `_arguments`, which the plan does not need
         self._has_said_why = self._has_changed = False
         # A step past the stop must not raise for a position that the model has no embedding of.
-        limit = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
-        self.longest_ahead: float = limit if lease.plan.needs.looks_up_positions else math.inf
-        self._take(*seams.prefill(model, ids, config, arguments))
+        self.longest_ahead: float = math.inf
+        if lease.plan.needs.looks_up_positions:
+            self.longest_ahead = getattr(model.config.get_text_config(), "max_position_embeddings", 0)
 
     @property
     def cache(self) -> Any:
@@ -52,12 +53,26 @@ class Stepper:
     @property
     def is_cache_intact(self) -> bool:
         """False once the caller's code has edited the cache's tensors, or put others there, as `crop` does."""
-        return self._session is None or self._session.is_intact()
+        return self._mirror.is_intact()
+
+    def prefill(self, ids: Tensor, config: Any, most_steps: int) -> None:
+        """At most so many steps will follow it."""
+        if config.prefill_chunk_size is not None:
+            outputs, self._arguments = seams.prefill_in_chunks(self._model, ids, config, self._arguments)
+            return self._take(outputs)
+        inputs, self._arguments = seams.prompt_inputs(self._model, ids, config, self._arguments)
+        if self._read_on_plan(inputs, most_steps):
+            return None
+        length = self.cached + ids.shape[1]  # at most
+        room = room_for(length, 1, length + most_steps)
+        with self._mirror.taking_keys(room) if most_steps > 0 else contextlib.nullcontext():
+            outputs = self._model(**inputs, return_dict=True)
+        return self._take(outputs)
 
     def publish(self) -> None:
         """Brings the cache up to date, for code that may look at it."""
-        if self._session:
-            self._session.publish()
+        if self._mirror.is_watched:
+            self._mirror.publish()
 
     def check_model(self) -> None:
         """Leaves the plan for the rest of the call if the caller's code has changed the model."""
@@ -65,18 +80,18 @@ class Stepper:
             private.has_global_hooks() or self._lease.snapshot.weights_if_unchanged() is None
         ):
             self._has_changed = True
-            self.close()
+            self._leave_plan()
 
     def queue(self, text: Text, most_steps: int) -> None:
         """Starts the step of the sampler's tokens, which end the text, if the plan takes it."""
         if not self.is_cache_intact:
-            self.close()
+            self._leave_plan()
         session = self._session
         if session:
-            session.step(self._lease.as_graph)
+            self._next_logits = session.step()
             if not self._asks_each_time:
                 return
-            session.publish()
+            self._mirror.publish()
         for _ in range(self._steps_behind):
             self._arguments = seams.advance(self._model, {}, self._arguments)
         self._steps_behind, ids = 0, text.ids
@@ -84,15 +99,11 @@ class Stepper:
         try:
             if self._has_changed:
                 raise Unplannable("it has changed during the call")
-            positions, mask = self._read(inputs, len(ids))
+            new = NewTokens.of(self._model, inputs, self.cache, self.cached, (len(ids), 1))
             if not session:
-                positions = self._text_positions(positions, inputs.get(_MODALITIES)).expand(len(ids), 1)
-                self._session = Session(
-                    self._lease.plan, self._lease.angle_calls, self.cache, positions, mask, most_steps
-                )
-                self._session.step(self._lease.as_graph)
+                self._next_logits = self._enter_plan(new, most_steps).step()
         except Unplannable as reason:
-            self.close()
+            self._leave_plan()
             self._inputs = inputs
             if not self._has_said_why:
                 self._has_said_why = True
@@ -101,54 +112,49 @@ class Stepper:
     def commit(self) -> None:
         """The step is wanted. `logits` are now its own."""
         if self._session is None:
-            self._take(self._model(**self._inputs, return_dict=True), self._arguments)
+            self._forward()
             return
         self._session.commit()
-        self.logits = self._lease.plan.logits
+        self.logits = self._next_logits
         self._steps_behind += 1
 
-    def close(self) -> None:
-        if self._session:
-            self._session.close()
-        self._session = None
+    def finish(self) -> None:
+        self._leave_plan(self._is_cache_wanted)
 
-    def _take(self, outputs: Any, arguments: dict[str, Any]) -> None:
-        self._arguments = seams.advance(self._model, outputs, arguments)
+    def _read_on_plan(self, inputs: dict[str, Any], most_steps: int) -> bool:
+        """A prompt with padding is left to `forward`, as is what a model computes for such tokens."""
+        ids, rule, cached = inputs.get("input_ids"), self._lease.traced.prompt_rule, self.cached
+        if ids is None or not ids.numel() or not rule.takes(ids.numel(), cached):
+            return False
+        try:
+            new = NewTokens.of(self._model, inputs, self.cache, cached, (len(self._lease.plan.ids), ids.shape[1]))
+            if self._is_padded and (new.mask is None or not bool(new.mask[:, cached:].all())):
+                return False
+            self._lease.check_runs(self._model)
+            self.logits = self._enter_plan(new, ids.shape[1] + most_steps).read(ids, rule.least, rule.most)
+        except Unplannable as reason:
+            note_prompt(self._model, reason)
+            self._leave_plan()
+            return False
+        self._steps_behind = 1
+        return True
+
+    def _enter_plan(self, new: NewTokens, most_steps: int) -> Session:
+        positions = new.first_positions(self._lease.plan.needs.reads_ids)
+        self._mirror.cache = self.cache  # a model may have put another in its place
+        self._session = self._lease.session(self._mirror, positions, new.mask if self._is_padded else None, most_steps)
+        return self._session
+
+    def _leave_plan(self, is_cache_wanted: bool = True) -> None:
+        session, self._session = self._session, None
+        if session:
+            session.close()
+        self._mirror.close(is_cache_wanted)
+
+    def _forward(self) -> None:
+        self._take(self._model(**self._inputs, return_dict=True))
+
+    def _take(self, outputs: Any) -> None:
+        self._arguments = seams.advance(self._model, outputs, self._arguments)
         self.logits = outputs.logits[:, -1].clone()  # a view would keep the whole prompt's
         self._inputs = {}
-
-    def _read(self, inputs: dict[str, Any], batch_size: int) -> tuple[Tensor, Tensor | None]:
-        """The positions, and the mask if it hides anything."""
-        inputs = {name: value for name, value in inputs.items() if value is not None and value is not False}
-        ids, positions, mask = (inputs.pop(name, None) for name in ("input_ids", "position_ids", "attention_mask"))
-        if inputs.pop(seams.cache_name(inputs), None) is not self.cache or ids is None or ids.shape != (batch_size, 1):
-            raise Unplannable("for one step, it drops its cache or takes more than one token")
-        if unknown := inputs.keys() - _HARMLESS - {_MODALITIES}:
-            raise Unplannable(f"its forward gets {', '.join(sorted(unknown))}")
-        if positions is None:
-            if self._shifts_positions:
-                raise Unplannable("its forward shifts the positions itself")
-            positions = torch.full_like(ids, self.cached)
-        if positions.shape[-2:] not in ((batch_size, 1), (1, 1)) or (
-            mask is not None and mask.shape != (batch_size, self.cached + 1)
-        ):
-            raise Unplannable("its positions or its mask are not one for each token")
-        return positions, mask if self._is_padded else None
-
-    @functools.cached_property
-    def _shifts_positions(self) -> bool:
-        return any(seams.SHIFT_OF_CALL in vars(module) for module in (self._model, *self._model.children()))
-
-    def _text_positions(self, positions: Tensor, modalities: Tensor | None) -> Tensor:
-        """M-RoPE's last three axes are time, height and width. For text they are equal, and an image shifts them."""
-        if modalities is not None and bool(modalities[:, -1].any()):
-            raise Unplannable("its next token is no text")
-        if positions.dim() == 2:
-            return positions
-        if (
-            positions.dim() != 3
-            or self._lease.plan.needs.reads_ids
-            or not bool((positions[-3:] == positions[-1]).all())
-        ):
-            raise Unplannable("its positions have several axes that differ")
-        return positions[-1]

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ...decode import Unplannable
-from ...decode.plan import Plan
+from ...decode.plans import Plans
+from ...ops.matmul import MAX_TOKENS
 from ...runtime.private import TorchDispatchMode, schema_of
 from . import seams
 from .angles import angles_kept
+from .mirror import Mirror
 from .program import Program
 from .session import Session
 
@@ -23,6 +25,7 @@ _ERRORS = {torch.float32: (1e-4, 1e-3), torch.float16: (1e-3, 0.03), torch.bfloa
 _TIMES_THE_NOISE = 2  # a right plan's error is 0.2 to 0.7 times the noise, on tiny models and on SmolLM2
 _DRAWS = 4  # of the noise, which varies fourfold where a few outliers dominate it
 _TOKENS = 6
+_LEAST_RUN = 8  # the size of a plan that short prompts need too
 _TEXTS_WITH_CHOICES = 3  # a near tie in a router may fall either way, and move one text's logits far
 
 
@@ -30,43 +33,50 @@ class NotFinite(Unplannable):
     pass
 
 
-def tried_plan(model: Any, program: Program, batch_size: int) -> Plan:
-    """Raises `Unplannable`."""
-    # Later calls may be outside inference mode, and must be able to write the plan's memory.
+def check_plans(model: Any, program: Program, plans: Plans, has_runs: bool = False) -> None:
+    """Raises `Unplannable`. With `has_runs` it tries a prompt and a second turn, and otherwise one token."""
     with torch.inference_mode(False), torch.no_grad(), angles_kept(program.angle_calls):
-        plan = Plan(program.fused, batch_size, program.device)
         for text in range(_TEXTS_WITH_CHOICES if program.has_choices else 1):
-            error, allowed = _compare(model, program, plan, text)
+            error, allowed = _compare(model, program, plans, text, has_runs)
             if error <= allowed:
-                return plan
-    raise Unplannable(f"a trial step's logits differ from its own by {error:.2g} of their size")
+                return
+    subject = "a trial prompt" if has_runs else "a trial step"
+    raise Unplannable(f"{subject}'s logits differ from its own by {error:.2g} of their size")
 
 
-def _compare(model: Any, program: Program, plan: Plan, text: int) -> tuple[float, float]:
+def _compare(model: Any, program: Program, plans: Plans, text: int, has_runs: bool) -> tuple[float, float]:
     """The error on the text of this number, and how large it may be."""
     from transformers import DynamicCache
 
-    def own_step(cache: Any, ids: Tensor) -> Tensor:
-        positions = torch.arange(_TOKENS, device=ids.device).expand(len(ids), -1)
-        positions = positions[:, -1:] if ids is last else positions[:, :-1]
-        arguments = {"input_ids": ids, "position_ids": positions, seams.cache_parameter(model): cache}
-        return model(**arguments, use_cache=True).logits[:, -1].float()
-
+    plan, cut = plans.single, _TOKENS // 2 if has_runs else _TOKENS - 1
     numbers = torch.arange(len(plan.ids) * _TOKENS, device=program.device).view(-1, _TOKENS)
     ids = (numbers * 37 + 11 + 5 * text) % model.get_input_embeddings().num_embeddings
-    cache, last = DynamicCache(config=model.config), ids[:, -1:]
-    own_step(cache, ids[:, :-1])
+    positions, cache = numbers[:1].expand_as(ids), DynamicCache(config=model.config)
 
-    plan.sampler.set(last[:, 0], _TOKENS - 1)
-    session = Session(plan, program.angle_calls, copy.deepcopy(cache), torch.full_like(last, _TOKENS - 1), None, 1)
-    try:
-        session.step(as_graph=True)
-    except ValueError as refusal:
-        raise Unplannable(f"a kernel does not take its shapes: {refusal}") from refusal
-    expected = own_step(copy.deepcopy(cache), last)
+    def forward(past: Any, part: slice) -> Tensor:
+        arguments = {"input_ids": ids[:, part], "position_ids": positions[:, part], seams.cache_parameter(model): past}
+        return model(**arguments, use_cache=True).logits[:, -1].float()
+
+    def own_logits(past: Any) -> Tensor:
+        if has_runs:
+            forward(past, slice(cut))
+        return forward(past, slice(cut, None))
+
+    if not has_runs:
+        forward(cache, slice(cut))
+    first = 0 if has_runs else cut
+    mirror = Mirror(plan, copy.deepcopy(cache))
+    session = Session(plans, program.angle_calls, mirror, positions[:, first, None], None, _TOKENS - first)
+    if has_runs:
+        session.read(ids[:, :cut], _LEAST_RUN, MAX_TOKENS)
+        logits = session.read(ids[:, cut:], _LEAST_RUN, MAX_TOKENS)
+    else:
+        plan.sampler.set(ids[:, cut], cut)
+        logits = session.step()
+    expected = own_logits(copy.deepcopy(cache))
     if not expected.isfinite().all():
         raise NotFinite("its own logits are not finite")
-    error = _distance(plan.logits, expected)
+    error = _distance(logits, expected)
 
     is_coarse = program.dtype == torch.float32 and _has_coarse_matmuls(program.device)
     precision = torch.bfloat16 if is_coarse else program.dtype
@@ -76,7 +86,7 @@ def _compare(model: Any, program: Program, plan: Plan, text: int) -> tuple[float
         if allowed < error <= most:
             past = copy.deepcopy(cache)
             with jitter:
-                moved = own_step(past, last)
+                moved = own_logits(past)
             allowed = max(allowed, _TIMES_THE_NOISE * _distance(moved, expected))
     return error, min(allowed, most)
 

@@ -8,7 +8,6 @@ import importlib.util
 import json
 import re
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,7 +26,8 @@ from . import shapes
 from .gguf_mixes import MIXES, GgufMix
 from .int4_peer import use_torch_int4
 from .random_weights import layout_of, random_model, with_random_lora, without_matrices
-from .timer import peak_bytes, time_calls, wait
+from .steps import measure_steps, timed_call
+from .timer import peak_bytes, time_calls
 from .traffic import step_bytes, weight_bytes
 
 OURS, PLAIN = "xpu_ops", "xpu_ops, plain launches"
@@ -60,6 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", "--rows", dest="rows", type=positive, default=1, metavar="N", help="default: 1")
     parser.add_argument("--sample", action="store_true", help="temperature 0.7, top-k 50 and top-p 0.9, not greedy")
     parser.add_argument("--no-peers", action="store_true", help="time xpu_ops alone; compiling takes minutes")
+    parser.add_argument(
+        "--steps", action="store_true", help="time batches of up to 32, short prompts and drafts, with no peers"
+    )
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the figures")
 
 
@@ -72,6 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("bench decode: --shape and --all-matrices are for a random model, not for --model")
     if arguments.model and arguments.gguf_type:
         raise ValueError("bench decode: --gguf-type is for a random model: give --model the file itself")
+    if arguments.steps and arguments.rows > 1:
+        raise ValueError("bench decode: --steps has batch sizes of its own: leave out --batch-size")
     if arguments.lora and not importlib.util.find_spec("peft"):
         raise RuntimeError("bench decode: --lora needs PEFT: pip install peft")
     memory.limit_to_free(device)
@@ -84,43 +89,39 @@ def run(arguments: argparse.Namespace) -> None:
     setup |= {key: getattr(arguments, key) for key in ("bits", "lora", "prompt", "rows", "sample")} | {"tokens": tokens}
     print(f"{device}: {setup['device']}, torch {setup['torch']}, transformers {setup['transformers']}")
     print(f"{name}: {arguments.rows} x ({arguments.prompt} + {tokens}) tokens. A copy moves {speed / 1e9:.0f} GB/s.\n")
-    print(f"{'':33}ms a token  tokens/s    GB/s of limit  first token      peak  warm-up")
-
     results: dict[str, Any] = {}
+    search = _SAMPLING if arguments.sample else {"do_sample": False}
+
+    def report(name: str, figures: Any, line: str) -> None:
+        results[name] = figures
+        print(line, flush=True)
+        if arguments.json:
+            arguments.json.write_text(json.dumps({"setup": setup, "results": results}, indent=1) + "\n")
+
+    if arguments.steps:
+        for name, milliseconds in measure_steps(make(arguments.bits), arguments.prompt, tokens, **search):
+            report(name, milliseconds, f"{name:56}{milliseconds:9.3f} ms")
+        return
+    print(f"{'':33}ms a token  tokens/s    GB/s of limit  first token      peak  warm-up")
     for contender, setting in _contenders(arguments, device, make):
         try:
             with setting as (model, options):
-                options |= _SAMPLING if arguments.sample else {"do_sample": False}
-                figures = measure(model, arguments.rows, arguments.prompt, tokens, **options)
+                figures = measure(model, arguments.rows, arguments.prompt, tokens, **options, **search)
                 del model
-            results[contender], line = dataclasses.asdict(figures), _row(figures, arguments.rows, speed)
+            report(contender, dataclasses.asdict(figures), f"{contender:32}{_row(figures, arguments.rows, speed)}")
         except Exception as error:
             if contender in (OURS, PLAIN):
                 raise
             cause = str(error).strip().partition("\n")[0]
             if device.type == "xpu" and contender != STOCK and not gpu_driver.has_headers():
                 cause += ". Triton needs Level Zero's headers: apt install libze-dev"
-            results[contender] = line = f"did not run: {type(error).__name__}: {cause}"
-        print(f"{contender:32}{line}", flush=True)
-        if arguments.json:
-            arguments.json.write_text(json.dumps({"setup": setup, "results": results}, indent=1) + "\n")
+            line = f"did not run: {type(error).__name__}: {cause}"
+            report(contender, line, f"{contender:32}{line}")
 
 
 def measure(model: Any, batch_size: int, prompt: int, tokens: int, **options: Any) -> DecodeFigures:
     """A token's time is that of a whole call less that of a call for one token, so it includes what a call sets up."""
-    device = model.device
-    ids = torch.randint(
-        3, model.config.get_text_config().vocab_size, (batch_size, prompt), generator=torch.Generator().manual_seed(0)
-    ).to(device)
-    options |= {"input_ids": ids, "attention_mask": torch.ones_like(ids), "eos_token_id": None, "pad_token_id": 0}
-
-    def seconds(count: int) -> float:
-        wait(device)
-        start = time.perf_counter()
-        model.generate(**options, max_new_tokens=count)
-        wait(device)
-        return time.perf_counter() - start
-
+    device, seconds = model.device, timed_call(model, batch_size, prompt, **options)
     first_call = seconds(tokens)
     whole, first = map(statistics.median, zip(*[(seconds(tokens), seconds(1)) for _ in range(_ROUNDS)], strict=True))
     peak = peak_bytes(lambda: seconds(2 if device.type == "cpu" else tokens), device)  # the CPU's count is slow

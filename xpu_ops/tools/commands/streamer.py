@@ -5,8 +5,10 @@ from typing import Any
 from torch import Tensor
 from transformers import TextStreamer
 
+from ...hf.decoding.loop import HostStreamer
 
-class AnswerStreamer(TextStreamer):
+
+class AnswerStreamer(TextStreamer, HostStreamer):
     """Keeps the indentation of each line.
 
     Older releases of transformers decode each line as a new text, from whose start SentencePiece takes a space.

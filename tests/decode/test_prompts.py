@@ -1,0 +1,172 @@
+"""Short prompts, and the new tokens of a later turn, go through the plan. Longer ones write their keys once."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import xpu_ops
+from tests.decode.compare import (
+    assert_planned,
+    assert_same_cache,
+    assert_same_output,
+    cache_of,
+    next_turn,
+    padded,
+    pair,
+    prompts_through,
+    replays,
+    run,
+)
+from tests.decode.models import each_model, shared_twins
+from tests.hf.tiny import VOCABULARY, tokens
+from tests.support import poisoned
+from xpu_ops.decode import prompts, state
+from xpu_ops.decode.plan import Plan
+from xpu_ops.hf.decoding import engine, mirror, program, seams
+
+
+@pytest.fixture(scope="module")
+def models(device):
+    made = pair("llama", device)
+    with prompts_through("plan"):
+        for rows in 1, 2:  # their trials
+            run(made[1], unpadded(device, rows, 3))
+    return made
+
+
+def unpadded(device, rows, length):
+    ids = tokens(rows, length, device)
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+
+@each_model
+@pytest.mark.parametrize(("rows", "most"), [(1, 8), (3, 32)])
+def test_turns_in_chunks_give_stocks_logits_and_cache(name, rows, most, device):
+    """Chunks are longer than the windows and the rings, and the last ones have idle tokens."""
+    stock, model = shared_twins(name, device)
+    inputs, caches = unpadded(device, rows, 13), [{}, {}]
+    for length in 13, 3, 1:
+        expected = run(stock, inputs | caches[0], max_new_tokens=2)
+        with prompts_through("plan", most=most) as read, poisoned():
+            got = run(model, inputs | caches[1], max_new_tokens=2)
+        assert read[-1] == (rows, length)
+        assert_same_output(got, expected)
+        caches = [{seams.cache_parameter(stock): cache_of(output)} for output in (expected, got)]
+        inputs = next_turn(inputs, got, unpadded(device, rows, 2) if length == 13 else None)
+
+
+def test_a_chunk_of_128_computes_one_row_of_logits_and_shares_the_trace(models, device, mapping):
+    stock, model = models
+    with prompts_through("plan") as read, replays() as taken, mock.patch.object(engine, "trace") as trace:
+        assert_planned(stock, model, unpadded(device, 1, 140), max_new_tokens=1)
+    assert read == [(1, 140)] and len(taken) == 2 and not trace.called
+    lease = engine.lease(model, 1)
+    assert lease.plans.with_runs(128, 1).logits.shape == (1, VOCABULARY)
+    lease.give_back()
+
+
+def test_a_turn_after_a_padded_one(models, device):
+    stock, model = models
+    inputs, name = padded(device, 2), seams.cache_parameter(stock)
+    with prompts_through("plan") as read:
+        firsts = assert_planned(stock, model, inputs)
+        inputs = next_turn(inputs, firsts[0], unpadded(device, 2, 4))
+        assert_same_output(*(run(m, inputs | {name: cache_of(x)}) for m, x in zip((model, stock), firsts, strict=True)))
+    assert read == [(2, 5)]
+
+
+def test_prompts_that_the_plan_would_read_otherwise_go_through_forward(models, device):
+    stock, model = models
+    ids, places = tokens(1, 6, device), torch.arange(6, device=device)[None]
+    cases = [
+        {"inputs_embeds": stock.get_input_embeddings()(ids).detach()},
+        {"input_ids": ids, "position_ids": places * 2},
+        {"input_ids": ids, "attention_mask": (places != 2).long()},
+        {"input_ids": ids, "is_causal": False},
+    ]
+    for inputs in cases:
+        with prompts_through("plan") as read, mock.patch.object(type(stock), "_validate_model_kwargs"):
+            assert_same_output(run(model, inputs), run(stock, inputs))
+        assert all(shape == (1, 3) for shape in read)  # a trial's
+
+
+def test_frequencies_that_depend_on_the_length_keep_a_prompt_in_forward(device, caplog):
+    settings = {"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}, "max_position_embeddings": 8}
+    with prompts_through("plan") as read, caplog.at_level("INFO", "xpu_ops"):
+        assert_planned(*pair("llama", device, **settings), unpadded(device, 1, 12))
+    assert not read and "reads its prompt through forward: its RoPE frequencies depend" in caplog.text
+
+
+def test_a_model_that_computes_its_prompt_otherwise_fails_the_trial(device, caplog):
+    stock, model = pair("llama", device)
+    layer = type(stock.model.layers[0])
+    forward = layer.forward
+
+    def looking_ahead(self, x, *args, **kwargs):
+        return forward(self, x + x.flip(1) if x.shape[1] > 1 else x, *args, **kwargs)
+
+    with mock.patch.object(layer, "forward", looking_ahead), prompts_through("plan"), caplog.at_level("INFO"):
+        assert_planned(stock, model, unpadded(device, 1, 7))
+    assert "reads its prompt through forward: a trial prompt's logits differ" in caplog.text
+
+
+def test_an_interrupted_prompt_leaves_the_cache_as_it_was(device):
+    model = shared_twins("qwen3_5", device)[1]
+    with prompts_through("plan"):
+        first = run(model, inputs := unpadded(device, 1, 5), max_new_tokens=2)
+    cache, replay = cache_of(first), Plan.replay
+    before = copy.deepcopy(cache)
+
+    def interrupted(*arguments):
+        replay(*arguments)
+        raise KeyboardInterrupt
+
+    inputs = next_turn(inputs, first, unpadded(device, 1, 5)) | {seams.cache_parameter(model): cache}
+    with prompts_through("plan"), mock.patch.object(Plan, "replay", interrupted), pytest.raises(KeyboardInterrupt):
+        run(model, inputs)
+    assert_same_cache(cache, before)
+
+
+def test_the_keys_of_a_long_prompt_are_written_once(models, device):
+    stock, model = models
+    run(model, unpadded(device, 2, 2))
+    restore = mock.patch.object(state.KvState, "restore", side_effect=AssertionError)
+    move = mock.patch.object(state.KvState, "_move", autospec=True, side_effect=state.KvState._move)
+    with prompts_through("forward"), restore, move as moves:
+        got, _ = assert_planned(stock, model, unpadded(device, 2, 40))
+    assert [call.args[1] for call in moves.call_args_list] == [[0, 0]] * stock.config.num_hidden_layers
+    assert "update" not in vars(cache_of(got))
+
+
+def test_a_cache_that_nobody_gets_is_not_filled(models, device):
+    stock, model = models
+    if seams.may_be_callers(model, transformers.DynamicCache()):
+        pytest.skip("this transformers does not tell whose cache it is")
+    run(model, {"input_ids": (ids := tokens(1, 5, device))})
+    with prompts_through("plan"), mock.patch.object(mirror.Mirror, "_hand_over", side_effect=AssertionError):
+        assert torch.equal(model.generate(ids, max_new_tokens=9), stock.generate(ids, max_new_tokens=9))
+
+
+def test_the_rule_follows_the_device_and_the_past(device):
+    fused = program.trace(xpu_ops.quantize(pair("llama", device)[1], 4)).fused
+    gpu = torch.device("xpu")
+    with mock.patch.object(prompts.matrix_units, "serve", return_value=True):
+        rule = prompts.rule_for(fused, gpu)
+    assert rule.most == 128 and rule.takes(512, 0) and rule.takes(64, 8000) and not rule.takes(512, 8000)
+    with mock.patch.object(prompts.matrix_units, "serve", return_value=False):
+        rule = prompts.rule_for(fused, gpu)
+    assert rule.most == 8 and rule.takes(16, 0) and not rule.takes(128, 0)
+
+
+def test_32_sequences_stop_one_by_one_and_few_batch_sizes_are_kept(device, either_pace):
+    stock, model = pair("llama", device)
+    inputs = padded(device, 32)
+    stops = run(stock, inputs, max_new_tokens=3).sequences[[0, 31], [10, 9]].tolist()
+    got, _ = assert_planned(stock, model, inputs, eos_token_id=stops, max_new_tokens=4)
+    assert got.sequences[31, -1] == 0
+    for rows in 31, 2:
+        run(model, padded(device, rows), max_new_tokens=1)
+    assert list(engine._engines[model].traced.idle) == [31, 2]

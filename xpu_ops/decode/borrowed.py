@@ -1,0 +1,42 @@
+"""A traced step that keeps no weight alive, from which plans of other sizes can be made later."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .fuse import Fused
+from .graph import mapped
+from .steps import Constant
+
+
+class _Weak(NamedTuple):
+    storage: Any
+    dtype: torch.dtype
+    layout: tuple[Any, ...]
+
+    def tensor(self) -> Tensor:
+        if (storage := self.storage()) is None:
+            raise ReferenceError("a weight of the traced step has gone")
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.layout)
+
+
+class BorrowedStep:
+    def __init__(self, fused: Fused) -> None:
+        self._storages: list[Any] = []
+
+        def weak(x: Tensor | Constant) -> _Weak | Constant:
+            if isinstance(x, Constant):
+                return x
+            self._storages.append(weakref.ref(x.untyped_storage()))
+            return _Weak(self._storages[-1], x.dtype, (x.storage_offset(), x.shape, x.stride()))
+
+        self._fused = fused._replace(steps=[mapped(step, (Tensor, Constant), weak) for step in fused.steps])
+
+    @property
+    def is_whole(self) -> bool:
+        return all(storage() is not None for storage in self._storages)
+
+    def fused(self) -> Fused:
+        return self._fused._replace(steps=[mapped(step, _Weak, _Weak.tensor) for step in self._fused.steps])

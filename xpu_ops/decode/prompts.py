@@ -1,0 +1,42 @@
+"""Which prompts are read faster by plans than by the model's own forward, and in what chunks."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..ops import matrix_units
+from ..ops.matmul import MAX_TOKENS, VECTOR_TOKENS
+from .fuse import Fused
+from .graph import found_in
+from .steps import OnUnits
+
+
+class PromptRule(NamedTuple):
+    """A forward costs its host about the same for any short prompt, and a plan's cost grows with each token."""
+
+    longest: int
+    """The tokens of all sequences at which the two cost the same, with nothing in the KV cache."""
+    least: int
+    """A smaller plan is no faster."""
+    most: int
+    """Nor is a larger one, for each token."""
+
+    def takes(self, tokens: int, past: int) -> bool:
+        return tokens * (1 + past / _PAST_AS_DEAR) <= self.longest
+
+
+# Each token of a step reads the KV cache for itself. At this length that costs about as much as its matmuls.
+_PAST_AS_DEAR = 2048
+
+
+def rule_for(fused: Fused, device: torch.device) -> PromptRule:
+    """On an H100 the forward of the Llama 8B takes 24 ms, or 43 with low-bit weights, and a step of 128 tokens 10.
+
+    Without matrix units a step reads the weights once for each `VECTOR_TOKENS`. On a Xeon core, with the Llama of 135M,
+    two such steps cost as much as a forward, or four with low-bit weights.
+    """
+    forms = set(found_in(tuple(fused.steps), OnUnits))
+    steps = 4 if any(form.bits for form in forms) else 2
+    if device.type != "cpu" and all(matrix_units.serve(device, fused.logits.dtype, *form) for form in forms):
+        return PromptRule(steps * MAX_TOKENS, VECTOR_TOKENS, MAX_TOKENS)
+    return PromptRule(steps * VECTOR_TOKENS, 2, VECTOR_TOKENS)
