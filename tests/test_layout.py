@@ -17,6 +17,7 @@ LAYERS = [
     "weights*",
     "weights.formats*",
     "decode*",
+    "engine*",
     "hf.*",
     "hf.probe*",
     "hf.decoding*",

@@ -12,6 +12,7 @@ from tests.hf.compare import TOLERANCE
 from tests.hf.tiny import tiny_model, tokens
 from xpu_ops.decode.plan import Plan
 from xpu_ops.decode.prompts import PromptRule
+from xpu_ops.engine.pacing import Pacer
 from xpu_ops.hf.decoding import seams
 from xpu_ops.hf.decoding.session import Session
 from xpu_ops.hf.decoding.stepper import Stepper
@@ -118,6 +119,17 @@ def model_calls(model):
         mock.patch.object(Stepper, "_forward", lambda *arguments: calls.append(forward(*arguments))),
     ):
         yield calls
+
+
+@contextlib.contextmanager
+def all_drafts():
+    """Every draft on offer is verified, whatever that costs. Gives the tokens of each step that has drafts."""
+    steps, verify = [], Session.verify
+    with (
+        mock.patch.object(Pacer, "best_count", lambda _, chances: len(chances)),
+        mock.patch.object(Session, "verify", lambda own, tokens: steps.append(tokens) or verify(own, tokens)),
+    ):
+        yield steps
 
 
 @contextlib.contextmanager

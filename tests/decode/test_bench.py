@@ -10,6 +10,8 @@ import torch
 import transformers
 
 import xpu_ops
+from tests.commands.support import save_checkpoint
+from tests.decode.compare import all_drafts
 from tests.hf.tiny import tiny_config, tokens
 from tests.support import CPU
 from xpu_ops import cli
@@ -18,7 +20,7 @@ from xpu_ops.hf.checkpoint.quantizing import Recipe
 from xpu_ops.hf.experts import is_experts
 from xpu_ops.tools import memory
 from xpu_ops.tools.bench import decode as bench_decode
-from xpu_ops.tools.bench import llamas, shapes, steps, traffic
+from xpu_ops.tools.bench import llamas, shapes, steps, texts, traffic
 from xpu_ops.tools.bench.gguf_mixes import GgufMix
 from xpu_ops.tools.bench.int4_peer import use_torch_int4
 from xpu_ops.tools.bench.random_weights import random_model, with_random_lora, without_matrices
@@ -64,7 +66,17 @@ def test_it_times_each_kind_of_step(device, tmp_path, capsys):
     with mock.patch.object(steps, "_ROUNDS", 1):
         results = bench(device, tmp_path, "--steps", "--dtype", "float32")
     assert results["the first token, for a prompt of 16"] > 0 and "a step at batch size 32" in results
-    assert capsys.readouterr().out.count(" ms\n") == len(results) == 8
+    assert capsys.readouterr().out.count(" ms\n") == len(results) == 10
+
+
+def test_it_times_drafts_on_texts(device, tmp_path):
+    folder, file = save_checkpoint(tmp_path / "model", max_position_embeddings=4096), tmp_path / "figures.json"
+    flags = ["--device", str(device), "--model", str(folder), "--texts", "--tokens", "12", "--json", str(file)]
+    with mock.patch.object(texts, "_ROUNDS", 1), all_drafts():
+        assert cli.main(["bench", "decode", *flags]) == 0
+    results = json.loads(file.read_text())["results"]
+    assert len(results) == 3 and all(x["tokens"] == 12 and x["is_same_text"] for x in results.values())
+    assert all(x["tokens_a_step"] >= 1 and x["drafted_speed"] > 0 for x in results.values())
 
 
 def test_it_times_a_mix_of_gguf_types(device, tmp_path, capsys):
@@ -117,6 +129,7 @@ def test_the_4_bit_peer_has_our_weights(device):
     ("flags", "message"),
     [
         (["--steps", "--rows", "2"], "leave out --batch-size"),
+        (["--texts"], "--texts needs --model"),
         (["--tokens", "1"], "expected at least 2 tokens"),
         (["--model", "a/b", "--shape", "1b"], "not for --model"),
         (["--model", "a/b", "--gguf-type", "Q6_K"], "give --model the file itself"),

@@ -212,7 +212,7 @@ def test_an_adapter_that_is_added_later_applies(models, device):
     ("options", "reason"),
     [
         ({"num_beams": 2}, "it searches with beams"),
-        ({"prompt_lookup_num_tokens": 2, "eos_token_id": 2}, "it checks an assistant's tokens"),
+        ({"assistant_early_exit": 1, "eos_token_id": 2}, "it drafts with assistant_early_exit"),
         ({"do_sample": True, "num_return_sequences": 11}, "its batch size is 33, and the plan takes 1 to 32"),
         ({"cache_implementation": "static", "disable_compile": True}, "its cache is a StaticCache"),
         ({"use_cache": False}, "it uses no cache"),

@@ -24,7 +24,7 @@ from hypothesis.stateful import (
 from torch import nn
 
 import xpu_ops
-from tests.decode.compare import assert_close, assert_same_output, model_calls, padded, replays, run
+from tests.decode.compare import all_drafts, assert_close, assert_same_output, model_calls, padded, replays, run
 from tests.decode.models import MODELS, stock_model
 from tests.hf.tiny import tiny_model, tokens
 from tests.support import count_launches
@@ -128,6 +128,18 @@ class Twins(RuleBasedStateMachine):
             report = xpu_ops.patch(self.model)
             assert bool(report.decode) == is_planned, report
             assert is_planned, report
+
+    @precondition(lambda self: self.is_patched)
+    @rule(options=st.sampled_from(CALLS), drafter=st.sampled_from(["lookup", "itself", "twin"]))
+    def generate_with_drafts(self, options, drafter):
+        inputs, options = {"input_ids": tokens(1, 4, self.device).repeat(1, 2)}, options | {"max_new_tokens": 6}
+        drafts = {"assistant_model": inner(self.model if drafter == "itself" else self.twin)}
+        with all_drafts() as steps, model_calls(self.model) as forwards:
+            got = run(
+                self.model, inputs, **options, **{"prompt_lookup_num_tokens": 3} if drafter == "lookup" else drafts
+            )
+        assert_same_output(got, run(self.twin, inputs, **options))
+        assert len(forwards) == 1 and (steps or drafter == "lookup")
 
     @rule(through=st.sampled_from(["cpu", torch.float64]))
     def to(self, through):

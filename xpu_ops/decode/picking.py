@@ -2,19 +2,26 @@
 
 from collections.abc import Sequence
 
+from ..ops.matmul import FusedNorm
 from .fuse import Fused
 from .graph import found_in, mapped
 from .steps import IDS, PICKS, Buffer, Given, Place, Step
 
 
-def head_of(steps: Sequence[Step]) -> int:
+def _head_at(steps: Sequence[Step]) -> int:
     """The number of the last matmul."""
     return max((n for n, step in enumerate(steps) if step.entry in ("matmul", "thin_matmul")), default=len(steps))
 
 
+def hidden_of(steps: Sequence[Step]) -> Place | None:
+    """What the model's last norm takes, if the head computes that norm."""
+    heads = [step for step in steps[_head_at(steps) :] if step.entry == "matmul"]
+    return heads[0].arguments[0] if heads and any(found_in(heads[0].arguments, FusedNorm)) else None
+
+
 def with_picks(fused: Fused, count: int) -> Fused:
     """Its logits are those of the tokens, out of `count`, whose numbers are in `PICKS`."""
-    steps, cut = fused.steps, head_of(fused.steps)
+    steps, cut = fused.steps, _head_at(fused.steps)
     handed = _handed_over(fused, cut)
     if any(found_in(tuple(steps[cut:]), Given)) or not all(buffer.dtype.is_floating_point for buffer in handed):
         cut, handed = len(steps), [fused.logits]

@@ -15,7 +15,7 @@ from ..ops.tokens import Tokens
 from ..runtime.recording import Recording
 from .fuse import Fused
 from .graph import found_in, mapped, table_of
-from .picking import buffers_of, with_picks
+from .picking import buffers_of, hidden_of, with_picks
 from .sampler import Sampler
 from .steps import IDS, PICKS, Buffer, Constant, Context, Given, OnUnits, Partials, Place, Step
 
@@ -32,13 +32,17 @@ class Plan:
     def __init__(
         self, fused: Fused, count: int, device: torch.device, has_runs: bool = False, picks: int | None = None
     ) -> None:
+        hidden = hidden_of(fused.steps)
         fused = fused if picks is None else with_picks(fused, count)
         self.needs = fused.needs
         self.ids = torch.zeros(count, dtype=torch.int64, device=device)
         self._numbers = torch.tensor([*range(count), *[0] * (count + (picks or 0))], dtype=torch.int32, device=device)
         self.tokens = Tokens(self._numbers[:count], self._numbers[count : 2 * count], has_runs)
-        self._memory = _allocate(fused.steps, fused.logits, self.ids, self._numbers[2 * count :])
+        results = [fused.logits, *([hidden.buffer] if hidden else [])]
+        self._memory = _allocate(fused.steps, results, self.ids, self._numbers[2 * count :])
         self.logits = self._memory[fused.logits]
+        self.hidden = self._at(hidden) if hidden else None
+        """For each token, the input of the model's last norm, if that is at hand."""
         shapes = [partials_shape(count, *heads) for heads in found_in(tuple(fused.steps), Partials)]
         self._partials = torch.empty(max(shapes, default=(0,)), dtype=torch.float32, device=device)
         self._constants: list[Tensor] = []
@@ -99,9 +103,12 @@ class Plan:
         if isinstance(wanted, Constant):
             self._constants.append(wanted.tensor.to(self.ids.device, copy=True))
             return self._constants[-1]
-        rows = self._memory[wanted.buffer]
-        offset = rows.storage_offset() + wanted.offset
-        return rows.as_strided((len(rows), *wanted.shape), (rows.shape[1], *wanted.strides), offset)
+        return self._at(wanted)
+
+    def _at(self, place: Place) -> Tensor:
+        rows = self._memory[place.buffer]
+        offset = rows.storage_offset() + place.offset
+        return rows.as_strided((len(rows), *place.shape), (rows.shape[1], *place.strides), offset)
 
 
 _OURS = (Place, Constant, Partials, OnUnits)
@@ -117,12 +124,12 @@ def _with_shared_tables(steps: Sequence[Step]) -> list[Step]:
     return [step._replace(arguments=mapped(step.arguments, Weights, share)) for step in steps]
 
 
-def _allocate(steps: Sequence[Step], result: Buffer, ids: Tensor, picks: Tensor) -> dict[Buffer, Tensor]:
+def _allocate(steps: Sequence[Step], results: Sequence[Buffer], ids: Tensor, picks: Tensor) -> dict[Buffer, Tensor]:
     """Memory that no later step reads is used again, so the layers share a few buffers."""
     used = [buffers_of([step]) for step in steps]
     memory = {IDS: ids[:, None], PICKS: picks[:, None]}
     last_use = {buffer: number for number, buffers in enumerate(used) for buffer in buffers}
-    last_use |= dict.fromkeys((*memory, result), -1)
+    last_use |= dict.fromkeys((*memory, *results), -1)
     free: dict[tuple[int, torch.dtype, bool], list[Tensor]] = defaultdict(list)
     for number, buffers in enumerate(used):
         for new in (buffer for buffer in buffers if buffer not in memory):

@@ -77,7 +77,7 @@ class ModelChoice:
         device = chosen_device(arguments.device)
         dtype = getattr(torch, arguments.dtype) if arguments.dtype else torch.float32 if device.type == "cpu" else None
         source = cls(arguments.model, arguments.bits, dtype, device, arguments.trust_remote_code)
-        source._check_files()
+        source.check_files()
         hardware(device)  # raises for a device that does not work
         return source
 
@@ -117,14 +117,18 @@ class ModelChoice:
             where, options = self._location()
             return xpu_ops.load_tokenizer(where, **options)
 
-    def model(self) -> Any:
+    def model(self, draft_head: bool = False) -> Any:
         memory.limit_to_free(self.device)
         with self.fitting(), self._reading("weights"):
             where, options = self._location()
             if not self.bits and "gguf_file" not in options and not _is_readable(where):
+                if draft_head:
+                    raise ValueError("a head that drafts needs a format that `xpu_ops.load` reads")
                 return self._through_transformers(where, options)
             options["use_safetensors"] = False  # allows a pytorch_model.bin too, of which torch reads only tensors
-            return xpu_ops.load(where, bits=self.bits, device=self.device, dtype=self.dtype, **options)
+            return xpu_ops.load(
+                where, bits=self.bits, device=self.device, dtype=self.dtype, draft_head=draft_head, **options
+            )
 
     def _through_transformers(self, where: str, options: dict[str, Any]) -> Any:
         """For a format such as bitsandbytes or FP8, which its own library runs. Its other layers are patched."""
@@ -156,9 +160,9 @@ class ModelChoice:
         options: dict[str, Any] = {}
         return names.locate(self.name, options).name, options.get("gguf_file")
 
-    def _check_files(self) -> None:
+    def check_files(self, flag: str = "--model") -> None:
         where, choice = names.split_name(self.name)
-        path, expected = Path(where), "give --model a checkpoint's folder, a .gguf file or a Hub name"
+        path, expected = Path(where), f"give {flag} a checkpoint's folder, a .gguf file or a Hub name"
         if where and not names.is_path(where):
             return
         if not where or not path.exists():
@@ -171,7 +175,7 @@ class ModelChoice:
             return
         if not any((path / name).exists() for name in ("config.json", "adapter_config.json")):
             if ggufs := sorted(path.glob("*.gguf")):
-                raise ValueError(f"{self.name} has no config.json: name its file, as in --model {ggufs[0]}")
+                raise ValueError(f"{self.name} has no config.json: name its file, as in {flag} {ggufs[0]}")
             raise ValueError(f"{self.name} {'has no config.json' if any(path.iterdir()) else 'is empty'}: {expected}")
 
     def _weight_bytes(self, config: Any, checkpoint: Checkpoint) -> tuple[int, torch.dtype]:

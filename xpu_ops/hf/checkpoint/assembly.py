@@ -63,7 +63,7 @@ def assemble(
     with tqdm(total=total, desc=title, unit=" weights", unit_scale=True, disable=not _shows_progress()) as bar:
         for matrix, name in matrices:
             if name:
-                _fill(matrix, checkpoint[name], recipe, device)
+                fill(matrix, checkpoint[name], recipe, device)
                 bar.update(checkpoint[name].size)
             elif recipe:
                 recipe.apply(matrix, matrix.parameter, device)
@@ -76,7 +76,7 @@ def _shows_progress() -> bool:
     return is_progress_bar_enabled()
 
 
-def _fill(matrix: MatrixParameter, stored: Stored, recipe: Recipe | None, device: torch.device) -> None:
+def fill(matrix: MatrixParameter, stored: Stored, recipe: Recipe | None, device: torch.device) -> None:
     dtype = matrix.parameter.dtype
     if stored.bits:
         if is_transposed(type(matrix.owner)):

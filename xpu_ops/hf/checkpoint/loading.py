@@ -21,6 +21,7 @@ from .configs import (
     read_config,
     read_generation_settings,
 )
+from .draft_head import add_head, take_head
 from .gguf_models import check_names, read_gguf
 from .names import locate, locate_base, name_of
 from .quantizing import Recipe, settle
@@ -48,6 +49,7 @@ def load(
     device: torch.device | str | None = None,
     dtype: torch.dtype | str | None = None,
     vision: bool = False,
+    draft_head: bool = False,
     **options: Any,
 ) -> Any:
     """Load a language model, and return it patched. Low-bit weights stay low-bit, and are not rounded again.
@@ -61,6 +63,7 @@ def load(
         device: The default is the best one present.
         dtype: Of the activations, and of what stays in floating point. The default is the checkpoint's.
         vision: Keep the vision tower of a checkpoint that would otherwise load as its text model alone.
+        draft_head: Keep the multi-token head of a Qwen3.5 checkpoint, as `model.mtp`. `generate` then drafts with it.
         options: As for `from_pretrained`, such as `gguf_file`, `revision` and `attn_implementation`. A pickle is
             loaded only with `use_safetensors=False`, and a repository's code runs only with `trust_remote_code=True`.
     """
@@ -82,7 +85,7 @@ def load(
         raise RuntimeError("load needs transformers: pip install 'transformers>=4.57'") from None
     with torch.inference_mode(False), torch.no_grad():
         repository = locate(os.fspath(source), options)
-        model = _load(repository, recipe, where, chosen, options | {"vision": vision})
+        model = _load(repository, recipe, where, chosen, options | {"vision": vision, "draft_head": draft_head})
     settle(model)
     patch(model)
     return model
@@ -121,6 +124,7 @@ def _load(
             stacklevel=3,
         )
     trusts, vision = bool(options.pop("trust_remote_code", False)), bool(options.pop("vision"))
+    wants_head = bool(options.pop("draft_head"))
     weights_only = options.pop("weights_only", True)
     pickles = options.pop("use_safetensors", None) is False or not weights_only
     variant, generation = options.pop("variant", None), options.pop("generation_config", None)
@@ -139,6 +143,7 @@ def _load(
         named = vars(config).pop(NAMED_WEIGHTS, None)
         checkpoint = read_checkpoint(source, settings, WeightFiles(named, variant, pickles, weights_only))
         own_generation = read_generation_settings(source, named)
+    head_tensors = take_head(checkpoint, config, source.name, wants_head, is_gguf=bool(file))
     if stored_bits := {stored.bits for stored in checkpoint.values()} - {0}:
         if recipe and recipe.bits != (4 if 4 in stored_bits else 8):  # bits=8 also takes codes of 5 and 6 bits
             raise refusal(source.name, f"it has {min(stored_bits)} bits already, and is not rounded again: drop bits")
@@ -161,6 +166,8 @@ def _load(
         if saved is None or type(saved) is type(skeleton):
             raise
         model = assemble(saved, checkpoint, recipe, device, dtype, options)
+    if wants_head:
+        add_head(model, head_tensors, recipe, device, dtype, options)
     model.config.name_or_path = source.name
     model.name_or_path = name_of(source, file) if file else source.name  # PEFT records it as an adapter's base
     if model.can_generate():

@@ -15,7 +15,9 @@ from ...decode import Unplannable, prompts
 from ...decode.borrowed import BorrowedStep
 from ...decode.plan import Plan
 from ...decode.plans import Plans
+from ...runtime import private
 from ..report import DecodeVerdict
+from . import seams
 from .mirror import Mirror
 from .program import Program, trace
 from .session import Session
@@ -34,6 +36,7 @@ class _Traced:
         self.prompt_rule = prompts.rule_for(program.fused, program.device)
         self.idle: dict[int, list[Plans]] = {}  # by batch size, from the least recently used
         self.runs_refusal: str | None = None  # until they are tried
+        self.step_costs: dict[int, float] = {}  # a `Pacer`'s
 
     def pool(self, batch_size: int) -> list[Plans]:
         self.idle[batch_size] = self.idle.pop(batch_size, [])
@@ -87,6 +90,7 @@ class _Engine:
         self.traced: _Traced | None = None
         self.uses_graph = True
         self.last_call: DecodeVerdict | None = None
+        self.tokens_a_step = 1.0
 
     def lease(self, model: Any, batch_size: int) -> Lease:
         weights = self.snapshot.weights_if_unchanged() if self.snapshot else None
@@ -119,6 +123,16 @@ _engines: weakref.WeakKeyDictionary[nn.Module, _Engine] = weakref.WeakKeyDiction
 os.register_at_fork(after_in_child=_engines.clear)
 
 
+def check_model(model: nn.Module) -> None:
+    """Raises `Unplannable` for what a snapshot of the model does not cover."""
+    seams.check(seams.stock_class(model))
+    seams.check_methods(model)
+    if missing := private.missing_for_plan():
+        raise Unplannable(f"this release of torch lacks a name that the plan needs for {missing}")
+    if private.has_global_hooks():
+        raise Unplannable("a hook is set on all modules")
+
+
 def lease(model: nn.Module, batch_size: int) -> Lease:
     """Raises `Unplannable`."""
     engine = _engine_of(model)
@@ -133,13 +147,23 @@ def set_launch_mode(model: nn.Module, *, uses_graph: bool) -> None:
 
 def note_call(model: nn.Module, refusal: Exception | str | None) -> None:
     """Keeps whether the current `generate` runs on the plan, and logs the reason if not."""
-    _engine_of(model).last_call = DecodeVerdict(refusal is None, str(refusal or ""))
+    engine = _engine_of(model)
+    engine.last_call, engine.tokens_a_step = DecodeVerdict(refusal is None, str(refusal or "")), 1.0
     if refusal is not None:
-        logging.getLogger("xpu_ops").info("%s decodes without the plan: %s", type(model).__name__, refusal)
+        note(model, "decodes without the plan", refusal)
 
 
-def note_prompt(model: nn.Module, refusal: Exception) -> None:
-    logging.getLogger("xpu_ops").info("%s reads its prompt through forward: %s", type(model).__name__, refusal)
+def note(model: nn.Module, what: str, reason: Exception | str) -> None:
+    logging.getLogger("xpu_ops").info("%s %s: %s", type(model).__name__, what, reason)
+
+
+def note_drafts(model: nn.Module, tokens: int, steps: int) -> None:
+    _engine_of(model).tokens_a_step = tokens / steps
+
+
+def tokens_a_step(model: nn.Module) -> float:
+    """What its last `generate` kept, which is 1 without drafts."""
+    return _engine_of(model).tokens_a_step
 
 
 def last_call(model: nn.Module) -> DecodeVerdict | None:

@@ -8,13 +8,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ...decode import Unplannable
-from ...runtime import devices, private
+from ...runtime import devices
 from ..forms import Form, Method
 from ..probe.probing import in_isolation
 from ..report import DecodeVerdict
 from ..saving import safe_method
 from ..swap import form_of
-from . import engine, loop, seams
+from . import drafting, engine, loop, seams
 from .program import trace
 
 _SHORT_PAST = 13  # tokens
@@ -38,27 +38,81 @@ class Decoding(Form):
             streamer: Any = None,
             **model_kwargs: Any,
         ) -> Any:
-            call = (input_ids, logits_processor, stopping_criteria, generation_config)
-            try:
-                _check_model(self)
-                loop.check_call(self, input_ids, generation_config, synced_gpus, model_kwargs)
-                lease = engine.lease(self, len(input_ids))
-            except (Unplannable, devices.Forked) as reason:
-                engine.note_call(self, reason)
-            else:
-                engine.note_call(self, None)
-                try:
-                    return loop.decode(self, lease, *call, streamer, model_kwargs)
-                finally:
-                    lease.give_back()
-            return getattr(stock, seams.LOOP)(self, *call, synced_gpus=synced_gpus, streamer=streamer, **model_kwargs)
+            call = loop.GenerateCall(
+                input_ids, logits_processor, stopping_criteria, generation_config, streamer, model_kwargs
+            )
+            if lease := _lease(self, call, synced_gpus):
+                return _decode(self, lease, call, drafting.plain_request(self, input_ids))
+            return getattr(stock, seams.LOOP)(
+                self, *call[:4], synced_gpus=synced_gpus, streamer=streamer, **model_kwargs
+            )
 
         sample.__name__ = seams.LOOP
         vars(sample)["stock"] = stock
         others = {name: _saying(stock, name, why) for name, why in seams.OTHER_LOOPS.items() if hasattr(stock, name)}
+        if hasattr(stock, seams.ASSISTED_LOOP):
+            others[seams.ASSISTED_LOOP] = _assisted(stock)
+        if hasattr(stock, seams.MODE_CHECK):
+            others[seams.MODE_CHECK] = _mode_check(stock)
         if hasattr(stock, "save_pretrained"):
             others["save_pretrained"] = safe_method(stock)
         return {seams.LOOP: sample, **others}
+
+
+def _assisted(stock: type[nn.Module]) -> Method:
+    @functools.wraps(getattr(stock, seams.ASSISTED_LOOP))
+    def method(
+        self: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **options: Any,
+    ) -> Any:
+        arguments = seams.without_assistant(options)
+        synced_gpus, streamer = arguments.pop("synced_gpus", False), arguments.pop("streamer", None)
+        call = loop.GenerateCall(input_ids, logits_processor, stopping_criteria, generation_config, streamer, arguments)
+        try:
+            seams.check_assisted(stock)
+            assistant, has_own_tokenizer = options.get("assistant_model"), "assistant_tokenizer" in options
+            request = drafting.assisted_request(self, input_ids, generation_config, assistant, has_own_tokenizer)
+        except Unplannable as reason:
+            engine.note_call(self, reason)
+        else:
+            if lease := _lease(self, call, synced_gpus):
+                return _decode(self, lease, call, request)
+        seams.check_assisted_mode(stock, self, generation_config, options)
+        return getattr(stock, seams.ASSISTED_LOOP)(self, *call[:4], **options)
+
+    return method
+
+
+def _mode_check(stock: type[nn.Module]) -> Method:
+    @functools.wraps(getattr(stock, seams.MODE_CHECK))
+    def method(self: Any, *args: Any, **kwargs: Any) -> None:
+        seams.check_mode(stock, self, *args, **kwargs)
+
+    return method
+
+
+def _lease(model: Any, call: loop.GenerateCall, synced_gpus: bool) -> engine.Lease | None:
+    try:
+        engine.check_model(model)
+        loop.check_call(model, call.ids, call.config, synced_gpus, call.arguments)
+        lease = engine.lease(model, len(call.ids))
+    except (Unplannable, devices.Forked) as reason:
+        engine.note_call(model, reason)
+        return None
+    engine.note_call(model, None)
+    return lease
+
+
+def _decode(model: Any, lease: engine.Lease, call: loop.GenerateCall, request: drafting.DraftRequest | None) -> Any:
+    try:
+        with drafting.drafts_for(model, lease, call.ids, request) as drafts:
+            return loop.decode(model, lease, call, drafts)
+    finally:
+        lease.give_back()
 
 
 def _saying(stock: type[nn.Module], name: str, reason: str) -> Method:
@@ -70,29 +124,15 @@ def _saying(stock: type[nn.Module], name: str, reason: str) -> Method:
     return method
 
 
-def _stock(module: nn.Module) -> type:
-    return getattr(getattr(type(module), seams.LOOP), "stock", type(module))
-
-
 def takes_plan(module: nn.Module) -> bool:
     """Whether to patch its class. That does not wait for the verdict: hooks and adapters come and go."""
     if not seams.generates(module) or getattr(module.config, "is_encoder_decoder", False):
         return False
     try:
-        seams.check(_stock(module))
+        seams.check(seams.stock_class(module))
     except Unplannable:
         return False
     return True
-
-
-def _check_model(module: nn.Module) -> None:
-    """What a snapshot of the model does not cover."""
-    seams.check(_stock(module))
-    seams.check_methods(module)
-    if missing := private.missing_for_plan():
-        raise Unplannable(f"this release of torch lacks a name that the plan needs for {missing}")
-    if private.has_global_hooks():
-        raise Unplannable("a hook is set on all modules")
 
 
 def _check_defaults(config: Any) -> None:
@@ -114,7 +154,7 @@ def verdict_on(model: nn.Module) -> DecodeVerdict:
     if module is None:
         return DecodeVerdict(False, "it has no transformers `generate`")
     try:
-        _check_model(module)
+        engine.check_model(module)
         _check_defaults(module.generation_config)
         program = trace(module)
     except Unplannable as reason:
@@ -130,7 +170,7 @@ def verdict_on(model: nn.Module) -> DecodeVerdict:
         try:
             if not form_of(module):
                 raise Unplannable("it is no longer patched")
-            _check_model(module)
+            engine.check_model(module)
             if module.device.type in ("cpu", "meta") and not devices.is_open(module.device):
                 if trace(module, _SHORT_PAST).outline != trace(module).outline:
                     raise Unplannable("its step depends on the length of the text")

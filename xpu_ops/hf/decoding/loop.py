@@ -2,11 +2,12 @@
 
 The device gets a token's choice, the criteria's ops and then that token's step, before the host has seen the token. So
 the streamer runs while the step does. A step past the stop writes only the plan's memory and unused room in the KV
-cache, and the next choice, with its random numbers, waits for the criteria's verdict.
+cache, and the next choice, with its random numbers, waits for the criteria's verdict. While drafts are on offer
+the step waits for the token, which they follow.
 """
 
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from ...ops.operator import is_plain
 from . import seams
 from .caches import check_cache
 from .criteria import Criteria, HostCriterion
+from .drafting import Drafts
 from .engine import Lease
 from .processors import Chooser, is_callers
 from .stepper import Stepper
@@ -24,6 +26,17 @@ from .text import Text
 
 MAX_BATCH = 32  # the sampling kernel has a bit for each sequence
 _UNLIMITED = 1 << 30
+
+
+class GenerateCall(NamedTuple):
+    """What `generate` hands to its loop."""
+
+    ids: Tensor
+    processors: Any
+    criteria: Any
+    config: Any
+    streamer: Any
+    arguments: dict[str, Any]
 
 
 class HostStreamer:
@@ -61,16 +74,8 @@ def _is_plain_streamer(streamer: Any) -> bool:
     return is_known and not any(map(inspect.isroutine, vars(streamer).values()))
 
 
-def decode(
-    model: Any,
-    lease: Lease,
-    ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    config: Any,
-    streamer: Any,
-    arguments: dict[str, Any],
-) -> Any:
+def decode(model: Any, lease: Lease, call: GenerateCall, drafts: Drafts | None) -> Any:
+    ids, logits_processor, stopping_criteria, config, streamer, arguments = call
     sampler, batch_size, text = lease.plan.sampler, len(ids), Text(ids)
     own_criteria = [criterion for criterion in stopping_criteria if not isinstance(criterion, HostCriterion)]
     has_callers_code = any(map(is_callers, [*logits_processor, *own_criteria]))
@@ -89,7 +94,10 @@ def decode(
         streamer.put(torch.tensor(sampler.read(), device="cpu"))
 
     is_watched = chooser.uses_torch or criteria.run_in_torch or not _is_plain_streamer(streamer)
-    stepper = Stepper(model, lease, arguments, is_watched, bool(config.return_dict_in_generate))
+    stepper = Stepper(model, lease, arguments, is_watched, bool(config.return_dict_in_generate), drafts)
+    speculation = drafts.speculation if drafts else None
+    if speculation:
+        speculation.foresees = sampler.is_asynchronous and not is_watched and scores is None
     try:
         stepper.prefill(ids, config, max_length - text.length - 1)
         while True:
@@ -100,9 +108,12 @@ def decode(
                 raw_logits = None if raw_logits is None else (*raw_logits, logits)
             progress = Progress(stepper.cached) if pad is None else Progress(stepper.cached, finished, pad)
             pads_badly = is_pad_unknown and finished != 0
-            kept, is_known = chooser.choose(
-                text, logits, progress, keeps_scores=scores is not None, avoids_kernel=pads_badly
-            )
+            if speculation and speculation.choose(progress.cached):
+                kept, is_known = None, True
+            else:
+                kept, is_known = chooser.choose(
+                    text, logits, progress, keeps_scores=scores is not None, avoids_kernel=pads_badly
+                )
             scores = None if scores is None else (*scores, kept)
             text.add(sampler.tokens, tokens)
 
@@ -114,9 +125,11 @@ def decode(
             if has_callers_code:
                 stepper.check_model()
             runs_ahead = sampler.is_asynchronous and is_known and text.length < min(max_length, stepper.longest_ahead)
-            if runs_ahead:
-                stepper.queue(text, max_length - text.length)
+            if runs_ahead := runs_ahead and not (speculation and speculation.waits):
+                stepper.queue(text, max_length - text.length, is_ahead=True)
             tokens = sampler.read()
+            if speculation:
+                speculation.add(int(sampler.tokens) if has_callers_code and not runs_ahead else tokens[0])
 
             if streams_first and not criteria.run_in_torch:
                 stream()

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from ...decode import Unplannable
 
 LOOP = "_sample"  # greedy search and sampling. `generate` looks it up on the model's class.
-OTHER_LOOPS = {"_beam_search": "it searches with beams", "_assisted_decoding": "it checks an assistant's tokens"}
+ASSISTED_LOOP, MODE_CHECK = "_assisted_decoding", "_validate_generation_mode"
+OTHER_LOOPS = {"_beam_search": "it searches with beams"}
+_ASSISTED = ("inputs_tensor", "assistant_model", "assistant_tokenizer", "tokenizer")
 _PARAMETERS = ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus")
 _GENERATION = "transformers.generation.utils"
 _INPUTS = "prepare_inputs_for_generation"
@@ -40,6 +42,10 @@ def generates(module: nn.Module) -> bool:
     return hasattr(type(module), LOOP) and hasattr(module, "config")
 
 
+def stock_class(module: nn.Module) -> type:
+    return getattr(getattr(type(module), LOOP), "stock", type(module))
+
+
 def check(stock: type) -> None:
     loop = getattr(stock, LOOP)
     if _home_of(loop) != _GENERATION:
@@ -48,6 +54,44 @@ def check(stock: type) -> None:
     is_known = _parameters_of(loop) == (*_PARAMETERS, "streamer", "model_kwargs")
     if not (is_known and has_prefill and hasattr(stock, "_update_model_kwargs_for_generation")):
         raise Unplannable("this release of transformers has a generation loop that xpu_ops does not know")
+
+
+def check_assisted(stock: type) -> None:
+    loop = getattr(stock, ASSISTED_LOOP)
+    if _home_of(loop) != _GENERATION or _parameters_of(loop) != (*_PARAMETERS, "streamer", *_ASSISTED, "model_kwargs"):
+        raise Unplannable("its loop for drafts is not one that xpu_ops knows")
+
+
+def without_assistant(options: dict[str, Any]) -> dict[str, Any]:
+    """The plain loop's arguments, out of the assisted one's."""
+    return {name: value for name, value in options.items() if name not in _ASSISTED}
+
+
+def check_mode(stock: type, model: Any, *args: Any, **kwargs: Any) -> None:
+    """Older releases refuse drafts for a model with recurrent states, which only their own loop cannot take back."""
+    check = getattr(stock, MODE_CHECK)
+    if _home_of(check) == _GENERATION:
+        model = _Uncalled(model)
+        vars(model)["_is_stateful"] = False
+    check(model, *args, **kwargs)
+
+
+def check_assisted_mode(stock: type, model: Any, config: Any, options: dict[str, Any]) -> None:
+    """What `check_mode` has let pass, for a call that goes to their loop after all."""
+    given = {name: value for name, value in options.items() if name in _ASSISTED and value is not None}
+    if hasattr(model, MODE_CHECK):
+        getattr(stock, MODE_CHECK)(model, config.get_generation_mode(given.get("assistant_model")), config, given)
+
+
+def needs_target(assistant: Any) -> bool:
+    """Whether a draft model reads more than tokens. transformers tells Gemma 4's by their names too."""
+    is_gemmas = type(assistant).__name__.startswith(("Gemma4Assistant", "Gemma4UnifiedAssistant"))
+    takes_cache = not set(_CACHE_NAMES).isdisjoint(inspect.signature(assistant.forward).parameters)
+    return is_gemmas or not takes_cache or assistant.config.is_encoder_decoder
+
+
+def last_logits_only(model: nn.Module) -> dict[str, int]:
+    return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
 
 @functools.lru_cache(16)

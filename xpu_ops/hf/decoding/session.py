@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...decode import Unplannable
 from ...decode.plan import Plan
-from ...decode.plans import Plans, chunks_of
+from ...decode.plans import Plans, chunks_of, size_for
 from ...decode.state import room_after
 from ...decode.steps import Context
 from .angles import AngleCall, remember_angles
@@ -38,6 +38,9 @@ class Session:
         self._bound: list[Plan] = []
         self._is_per_token = any(call.is_per_token for call in calls)
         self._undo: Callable[[], None] | None = None
+        self._latest, self._row = self._plan, 0  # where the next token to be committed is
+        self.observer: Callable[[Tensor], None] | None = None
+        """Gets `Plan.hidden` for the tokens of one sequence that are committed."""
 
     @property
     def length(self) -> int:
@@ -56,6 +59,16 @@ class Session:
             self._context.angle_starts.copy_(self._plan.tokens.slots - self.length)
         return self._replay(self._plan)
 
+    def verify(self, tokens: list[int]) -> Plan:
+        """Queues a step of these tokens of the one sequence. Each that is wanted is committed in turn."""
+        self.reserve(len(tokens))
+        plan = self._bind(self._plans.with_runs(size_for(len(tokens))))
+        ids = torch.tensor(tokens + [0] * (len(plan.ids) - len(tokens)), device="cpu")
+        plan.ids.copy_(ids, non_blocking=True)
+        plan.place([0] * len(tokens), list(range(self.length, self.length + len(tokens))))
+        self._replay(plan)
+        return plan
+
     def read(self, ids: Tensor, least: int, most: int) -> Tensor:
         """Commits all of `ids`, [batch, length], in steps of `least` to `most` tokens. Gives the last ones' logits."""
         batch_size, length = ids.shape
@@ -69,13 +82,15 @@ class Session:
             plan.ids[:count].view(batch_size, width).copy_(ids[:, first : first + width])
             slots = [slot for slot in range(batch_size) for _ in range(width)]
             plan.place(slots, [*range(start, start + width)] * batch_size, range(width - 1, count, width))
-            plan.replay(self._as_graph)
-        self.commit(length)
+            self._replay(plan)
+            self._show(count)
+        self.mirror.commit(length)
         return plan.logits
 
-    def commit(self, count: int = 1) -> None:
+    def commit(self) -> None:
         self._undo = None
-        self.mirror.commit(count)
+        self.mirror.commit(1)
+        self._show(1)
 
     def close(self) -> None:
         """The mirror stays open."""
@@ -99,7 +114,13 @@ class Session:
 
     def _replay(self, plan: Plan) -> Tensor:
         self._bind(plan).replay(self._as_graph)
+        self._latest, self._row = plan, 0
         return plan.logits
+
+    def _show(self, count: int) -> None:
+        if self.observer and self._latest.hidden is not None:
+            self.observer(self._latest.hidden[self._row : self._row + count])
+        self._row += count
 
     def _bind(self, plan: Plan) -> Plan:
         if plan not in self._bound and self._context:

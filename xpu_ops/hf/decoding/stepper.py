@@ -9,7 +9,8 @@ from torch import Tensor
 from ...decode import Unplannable
 from ...runtime import private
 from . import caches, seams
-from .engine import Lease, note_call, note_prompt
+from .drafting import Drafts
+from .engine import Lease, note, note_call
 from .inputs import NewTokens
 from .mirror import Mirror
 from .session import Session, room_for
@@ -25,14 +26,25 @@ class Stepper:
     logits: Tensor
     _next_logits: Tensor
 
-    def __init__(self, model: Any, lease: Lease, arguments: dict[str, Any], is_watched: bool, returns: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        lease: Lease,
+        arguments: dict[str, Any],
+        is_watched: bool,
+        returns: bool,
+        drafts: Drafts | None,
+    ) -> None:
         self._model, self._lease, self._arguments = model, lease, arguments
+        self._speculation, self._head = drafts.speculation if drafts else None, drafts.head if drafts else None
         mask = arguments.get("attention_mask")
         self._is_padded = mask is not None and not bool(mask.all())  # while nothing is queued
         self._asks_each_time = seams.has_own_inputs(model)
         is_callers = seams.may_be_callers(model, self.cache)
         self._is_cache_wanted = is_callers or returns
-        self._mirror = Mirror(lease.plan, self.cache, is_watched and is_callers)
+        self._mirror = Mirror(
+            lease.plan, self.cache, is_watched and is_callers, 1 + (drafts.speculation.most if drafts else 0)
+        )
         self._session: Session | None = None
         self._inputs: dict[str, Any] = {}  # of a step that the plan does not take
         self._steps_behind = 0  # of `_arguments`, which the plan does not need
@@ -66,7 +78,7 @@ class Stepper:
         length = self.cached + ids.shape[1]  # at most
         room = room_for(length, 1, length + most_steps)
         with self._mirror.taking_keys(room) if most_steps > 0 else contextlib.nullcontext():
-            outputs = self._model(**inputs, return_dict=True)
+            outputs = self._call(inputs)
         return self._take(outputs)
 
     def publish(self) -> None:
@@ -82,13 +94,20 @@ class Stepper:
             self._has_changed = True
             self._leave_plan()
 
-    def queue(self, text: Text, most_steps: int) -> None:
-        """Starts the step of the sampler's tokens, which end the text, if the plan takes it."""
+    def queue(self, text: Text, most_steps: int, is_ahead: bool = False) -> None:
+        """Starts the step of the sampler's tokens, which end the text, if the plan takes it.
+
+        Unless it `is_ahead` of the host's reading them, drafts may go with it, or may have spared it.
+        """
         if not self.is_cache_intact:
             self._leave_plan()
         session = self._session
         if session:
-            self._next_logits = session.step()
+            if self._speculation and not is_ahead:
+                most_drafts = int(min(most_steps - 1, self.longest_ahead - text.length))
+                self._next_logits = self._speculation.next_logits(session, most_drafts)
+            else:
+                self._next_logits = session.step()
             if not self._asks_each_time:
                 return
             self._mirror.publish()
@@ -133,7 +152,7 @@ class Stepper:
             self._lease.check_runs(self._model)
             self.logits = self._enter_plan(new, ids.shape[1] + most_steps).read(ids, rule.least, rule.most)
         except Unplannable as reason:
-            note_prompt(self._model, reason)
+            note(self._model, "reads its prompt through forward", reason)
             self._leave_plan()
             return False
         self._steps_behind = 1
@@ -143,16 +162,22 @@ class Stepper:
         positions = new.first_positions(self._lease.plan.needs.reads_ids)
         self._mirror.cache = self.cache  # a model may have put another in its place
         self._session = self._lease.session(self._mirror, positions, new.mask if self._is_padded else None, most_steps)
+        self._session.observer = self._head.observe if self._head else None
         return self._session
 
     def _leave_plan(self, is_cache_wanted: bool = True) -> None:
         session, self._session = self._session, None
         if session:
             session.close()
+        if self._speculation:
+            self._speculation.forget()
         self._mirror.close(is_cache_wanted)
 
     def _forward(self) -> None:
-        self._take(self._model(**self._inputs, return_dict=True))
+        self._take(self._call(self._inputs))
+
+    def _call(self, inputs: dict[str, Any]) -> Any:
+        return self._head.forward(inputs) if self._head else self._model(**inputs, return_dict=True)
 
     def _take(self, outputs: Any) -> None:
         self._arguments = seams.advance(self._model, outputs, self._arguments)

@@ -22,7 +22,7 @@ from ...runtime import gpu_driver, private
 from .. import info, memory, models
 from ..flags import output_file, positive
 from ..memory import free_bytes
-from . import shapes
+from . import shapes, texts
 from .gguf_mixes import MIXES, GgufMix
 from .int4_peer import use_torch_int4
 from .random_weights import layout_of, random_model, with_random_lora, without_matrices
@@ -63,20 +63,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps", action="store_true", help="time batches of up to 32, short prompts and drafts, with no peers"
     )
+    parser.add_argument("--texts", action="store_true", help="time look-up's drafts on real text; needs --model")
     parser.add_argument("--json", type=output_file, metavar="FILE", help="write the figures")
 
 
 def run(arguments: argparse.Namespace) -> None:
     device = models.chosen_device(arguments.device)
-    tokens = arguments.tokens or (32 if device.type == "cpu" else 256)
+    tokens = arguments.tokens or (32 if device.type == "cpu" and not arguments.texts else 256)
     if tokens < 2:
         raise ValueError("bench decode: expected at least 2 tokens, as the first comes from the prompt, got 1")
     if arguments.model and (arguments.shape or arguments.all_matrices):
         raise ValueError("bench decode: --shape and --all-matrices are for a random model, not for --model")
     if arguments.model and arguments.gguf_type:
         raise ValueError("bench decode: --gguf-type is for a random model: give --model the file itself")
-    if arguments.steps and arguments.rows > 1:
-        raise ValueError("bench decode: --steps has batch sizes of its own: leave out --batch-size")
+    if (arguments.steps or arguments.texts) and arguments.rows > 1:
+        raise ValueError("bench decode: --steps and --texts have batch sizes of their own: leave out --batch-size")
+    if arguments.texts and (arguments.steps or not arguments.model):
+        raise ValueError("bench decode: --texts needs --model, as random weights repeat themselves, and no --steps")
     if arguments.lora and not importlib.util.find_spec("peft"):
         raise RuntimeError("bench decode: --lora needs PEFT: pip install peft")
     memory.limit_to_free(device)
@@ -88,7 +91,8 @@ def run(arguments: argparse.Namespace) -> None:
     setup = {"model": name, "device": info.describe(device), **info.versions(), "copy GB/s": round(speed / 1e9, 1)}
     setup |= {key: getattr(arguments, key) for key in ("bits", "lora", "prompt", "rows", "sample")} | {"tokens": tokens}
     print(f"{device}: {setup['device']}, torch {setup['torch']}, transformers {setup['transformers']}")
-    print(f"{name}: {arguments.rows} x ({arguments.prompt} + {tokens}) tokens. A copy moves {speed / 1e9:.0f} GB/s.\n")
+    sizes = f"up to {tokens}" if arguments.texts else f"{arguments.rows} x ({arguments.prompt} + {tokens})"
+    print(f"{name}: {sizes} tokens. A copy moves {speed / 1e9:.0f} GB/s.\n")
     results: dict[str, Any] = {}
     search = _SAMPLING if arguments.sample else {"do_sample": False}
 
@@ -101,6 +105,13 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.steps:
         for name, milliseconds in measure_steps(make(arguments.bits), arguments.prompt, tokens, **search):
             report(name, milliseconds, f"{name:56}{milliseconds:9.3f} ms")
+        return
+    if arguments.texts:
+        tokenizer = models.ModelChoice.from_arguments(arguments).tokenizer()
+        model = models.stop_at_eos(make(arguments.bits), tokenizer)
+        print(texts.HEADING)
+        for task, gains in texts.measure_texts(model, tokenizer, tokens, **search):
+            report(task, dataclasses.asdict(gains), f"{task:14}{gains}")
         return
     print(f"{'':33}ms a token  tokens/s    GB/s of limit  first token      peak  warm-up")
     for contender, setting in _contenders(arguments, device, make):

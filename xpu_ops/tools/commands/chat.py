@@ -15,13 +15,14 @@ import torch
 from ...hf.decoding.criteria import HostCriterion
 from .. import models
 from ..memory import RECURRENT_STATES, states_of
-from . import prompts
+from . import drafts, prompts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system prompt (default: the model's)")
     prompts.add_arguments(parser, max_new_tokens=1024, default_sampling="the model's")
+    drafts.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -32,7 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"{source.name} has no chat template: use its instruct version, or `xpu-ops generate`")
     history = History(tokenizer, arguments.system, context)
     history.prompt_for("Hello", room=1)  # a system prompt that cannot work fails before the weights load
-    speaker = Speaker(models.stop_at_eos(source.model(), tokenizer), tokenizer, prompts.sampling(arguments))
+    model, drafting = drafts.load(source, arguments.draft)
+    speaker = Speaker(models.stop_at_eos(model, tokenizer), tokenizer, prompts.sampling(arguments) | drafting)
 
     is_terminal = prompts.standard_input().isatty()
     if is_terminal:
@@ -86,8 +88,8 @@ class History:
 class Speaker:
     """Streams answers, and reads only the part of each prompt that its cache does not hold."""
 
-    def __init__(self, model: Any, tokenizer: Any, sampling: dict[str, Any]) -> None:
-        self.model, self.tokenizer, self.sampling = model, tokenizer, sampling
+    def __init__(self, model: Any, tokenizer: Any, options: dict[str, Any]) -> None:
+        self.model, self.tokenizer, self.options = model, tokenizer, options
         # transformers renamed the argument during version 5.
         self.cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
         self.cache: Any = None
@@ -110,7 +112,7 @@ class Speaker:
                 streamer=AnswerStreamer(self.tokenizer),
                 stopping_criteria=StoppingCriteriaList([monitor]),
                 return_dict_in_generate=True,
-                **self.sampling,
+                **self.options,
                 **({} if cache is None else {self.cache_name: cache}),
             )
         tokens = output.sequences[0].tolist()

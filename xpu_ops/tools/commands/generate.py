@@ -10,11 +10,12 @@ import torch
 
 import xpu_ops
 
+from ...hf.swap import form_of
 from ...weights.form import LowBitMatrix
 from .. import models
 from ..bench.timer import wait
 from ..info import hardware
-from . import prompts
+from . import drafts, prompts
 
 _TIMED_TOKENS, _ROUNDS = 32, 3
 
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="default: standard input")
     models.add_arguments(parser)
     prompts.add_arguments(parser, max_new_tokens=96, default_sampling="0")
+    drafts.add_arguments(parser)
     parser.add_argument("--quiet", action="store_true", help="print the answer alone, and time nothing")
 
 
@@ -40,17 +42,18 @@ def run(arguments: argparse.Namespace) -> None:
 
     from .streamer import AnswerStreamer
 
-    model, inputs = models.stop_at_eos(source.model(), tokenizer), torch.tensor([ids], device=source.device)
+    model, drafting = drafts.load(source, arguments.draft)
+    model, inputs = models.stop_at_eos(model, tokenizer), torch.tensor([ids], device=source.device)
     options = {"input_ids": inputs, "attention_mask": torch.ones_like(inputs), "pad_token_id": tokenizer.eos_token_id}
     options |= prompts.sampling(arguments) or {"do_sample": False}
     if not arguments.quiet:
         print(xpu_ops.patch(model), end="\n\n", flush=True)
     with source.fitting():
         streamer = AnswerStreamer(tokenizer)
-        if model.generate(**options, max_new_tokens=limit, streamer=streamer).shape[1] >= context:
+        if model.generate(**options, **drafting, max_new_tokens=limit, streamer=streamer).shape[1] >= context:
             prompts.note(f"the context of {context} tokens is full")
         if not arguments.quiet:
-            print(f"\n{_speeds(model, options, min(limit, _TIMED_TOKENS), source.device)}")
+            print(f"\n{_speeds(model, options, drafting, min(limit, _TIMED_TOKENS), source.device)}")
 
 
 def _read_prompt(prompt: str | None) -> str:
@@ -65,9 +68,9 @@ def _read_prompt(prompt: str | None) -> str:
     return prompt
 
 
-def _speeds(model: Any, options: dict[str, Any], tokens: int, device: torch.device) -> str:
+def _speeds(model: Any, options: dict[str, Any], drafting: dict[str, Any], tokens: int, device: torch.device) -> str:
     def generate(count: int) -> None:
-        model.generate(**options, min_new_tokens=count, max_new_tokens=count)
+        model.generate(**options, **drafting if form_of(model) else {}, min_new_tokens=count, max_new_tokens=count)
 
     def patch() -> None:
         xpu_ops.patch(model)

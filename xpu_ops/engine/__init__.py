@@ -1,0 +1,1 @@
+"""Private: decides what a plan's steps take, such as drafts. It knows neither transformers nor text."""

@@ -1,0 +1,49 @@
+"""The `--draft` flag of `chat` and `generate`."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+import xpu_ops
+
+from ...engine.speculation import MAX_DRAFTS
+from ..models import ModelChoice
+
+_WAYS = ("lookup", "head", "none")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--draft",
+        metavar="WAY",
+        help="what guesses the next tokens, which never changes them: lookup, in the text so far; head, Qwen3.5's own; "
+        "a smaller model's name or folder; or none (default: lookup)",
+    )
+
+
+def load(source: ModelChoice, way: str | None) -> tuple[Any, dict[str, Any]]:
+    """The model, and `generate`'s options for its drafts. A draft model that cannot work fails before any weights."""
+    draft = None if way is None or way in _WAYS else _draft_model(source, way)
+    model = source.model(draft_head=way == "head")
+    if way == "none":
+        return model, {}
+    # transformers' own loop for drafts samples other tokens, and refuses some models.
+    if not (verdict := xpu_ops.patch(model).decode):
+        if way is None:
+            return model, {}
+        raise ValueError(f"--draft needs the decode plan, and {source.name} is {verdict}")
+    if draft:
+        return model, {"assistant_model": draft.model()}
+    return model, {} if way == "head" else {"prompt_lookup_num_tokens": MAX_DRAFTS}
+
+
+def _draft_model(source: ModelChoice, name: str) -> ModelChoice:
+    """It is loaded as it is stored."""
+    draft = dataclasses.replace(source, name=name, bits=None)
+    draft.check_files("--draft")
+    own, theirs = (choice.config().get_text_config().vocab_size for choice in (draft, source))
+    if own != theirs:
+        raise ValueError(
+            f"--draft: expected a model with the vocabulary of {source.name}, of {theirs} tokens, but {name} has {own}"
+        )
+    return draft
