@@ -3,7 +3,8 @@
 Every module must pass spirv-val, import only built-ins, and use fp64 only if it is for fp64 tensors. Intel's GPU
 compiler then compiles each kernel as the launcher would have it compiled. The code must not spill or, if it is a wide
 kernel's, move its data in narrow accesses. Attention and the matmuls must have no barrier in their main loops, and
-leave room in local memory for the work-groups that their grids count on. Results are cached by image and compiler.
+leave room in local memory for the work-groups that their grids count on. A kernel for matrix units must have their
+instruction, and no other may ask for it. Results are cached by image and compiler.
 """
 
 import argparse
@@ -20,6 +21,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from scripts.builder.images import MATRIX_EXTENSION
 from scripts.builder.spirv import Module
 from scripts.builder.toolchain import BuildError, from_conda
 from scripts.intel_code import WIDE_BYTES, Code
@@ -32,6 +34,7 @@ BATCH = 12  # kernels for each start of the compiler
 # A core of each target runs 1024 work-items at once, and has at least 128 KB of local memory for them.
 LOCAL_BYTES_PER_ITEM = 128
 MATMUL_GROUP = 64  # work-items: the fewest that a matmul's grid gives a work-group, but for very short rows
+UNITS_SUB_GROUPS = 8  # in a work-group on matrix units
 
 
 @dataclass(frozen=True)
@@ -62,22 +65,35 @@ class Kernel:
 
     @property
     def is_wide(self) -> bool:
-        return any(int(width) > 1 for width in re.findall(r"\bPackWidth<(\d+)>", self.name))
+        return bool(self.matrix_lanes) or any(int(width) > 1 for width in re.findall(r"\bPackWidth<(\d+)>", self.name))
 
     @property
     def is_fp64(self) -> bool:
         return bool(re.search(r"\bdouble\b", self.name))
 
     @property
+    def matrix_lanes(self) -> int:
+        """The sub-group size of the GPUs whose matrix units it is for. 0 for any other kernel."""
+        found = re.search(r"\bDpas<(\d+)>", self.name)
+        return int(found[1]) if found else 0
+
+    def suits(self, target: Target) -> bool:
+        return (target.has_fp64 or not self.is_fp64) and self.matrix_lanes in (0, target.sub_group)
+
+    @property
     def is_one_long_loop(self) -> bool:
         """Around it such a kernel reads and writes a few single elements, once."""
-        return self.name.startswith(("matmul::Matmul<", "thin_matmul::", "experts::Experts<", "attention::Attend<"))
+        return self.name.startswith(
+            ("matmul::Matmul<", "units::Product<", "thin_matmul::", "experts::Experts<", "attention::Attend<")
+        )
 
     @property
     def most_local(self) -> float:
         """A work-group's share of a core's local memory, where the grid counts on all of a core's work-items."""
         if self.name.startswith("attention::Attend<"):
             return LOCAL_BYTES_PER_ITEM * (binding.KV_SPLIT_ITEMS if self.is_wide else binding.NARROW_KV_SPLIT_ITEMS)
+        if self.matrix_lanes:
+            return LOCAL_BYTES_PER_ITEM * UNITS_SUB_GROUPS * self.matrix_lanes
         return LOCAL_BYTES_PER_ITEM * MATMUL_GROUP if self.is_one_long_loop and self.is_wide else math.inf
 
     @property
@@ -88,10 +104,10 @@ class Kernel:
 
     @property
     def high_bytes(self) -> int:
-        """Of 5- or 6-bit codes' high bits in one pass of the main loop: for four rows, a block's or one word."""
+        """Of 5- or 6-bit codes' high bits in one pass of the main loop: for two or four rows, a block's or one word."""
         if not (bits := re.search(r"Codes<([56])>", self.name)):
             return 0
-        return 4 * (4 if "Block<8," in self.name else 4 * (int(bits[1]) - 4))
+        return (2 if "Block<2," in self.name else 4) * (4 if "Block<8," in self.name else 4 * (int(bits[1]) - 4))
 
     def for_target(self, target: Target) -> bytes:
         """The module as the launcher hands it to the driver."""
@@ -117,6 +133,7 @@ def module_faults(kernel: Kernel) -> list[str]:
     module, validation = Module.parse(kernel.image.read_bytes()), run(validator(), kernel.image)
     faults = [f"fails spirv-val: {validation.stdout.strip()}"] * bool(validation.returncode)
     faults += [f"imports {name}" for name in module.foreign_imports()]
+    faults += ["asks for matrix units"] * (MATRIX_EXTENSION in module.extensions() and not kernel.matrix_lanes)
     return faults + ["uses fp64"] * (module.uses_fp64() and not kernel.is_fp64)
 
 
@@ -136,6 +153,8 @@ def judge(kernel: Kernel, target: Target, code: Code | str) -> tuple[str, list[s
     if isinstance(code, str):
         return line, [f"does not compile: {code}"]
     faults = code.faults(kernel.is_wide, kernel.is_one_long_loop, kernel.high_bytes)
+    if kernel.matrix_lanes and not code.matrix_instructions:
+        faults.append("has no dpas")
     if (code.local or 0) > kernel.most_local:
         faults.append(f"takes {code.local} bytes of local memory, past {kernel.most_local}")
     if kernel.weights_per_pass:
@@ -151,7 +170,7 @@ def audit(
 ) -> tuple[list[str], list[str]]:
     """Returns the kernels' lines of the listing, and their faults."""
     codes = {
-        target: compile_for(compiler, [k for k in kernels if target.has_fp64 or not k.is_fp64], target, keep)
+        target: compile_for(compiler, [k for k in kernels if k.suits(target)], target, keep)
         for target in targets
         if compiler
     }

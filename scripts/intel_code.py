@@ -9,6 +9,7 @@ WIDE_BYTES = 16
 LEAST_WIDE_SHARE = 0.75
 
 _ELEMENTS = r"d(\d+)(?:[uc]32h?)?(?:x(\d+))?"  # the bits of each, and how many
+_MATRIX = r"\bdpas\.8x8\b"
 _BARRIER = r"\bsync\.bar\b|\bfence\.ugm\b"
 
 
@@ -25,6 +26,7 @@ class Code:
     loop_instructions: int  # one pass of the main loop; 0 where no loop has a wide load
     loop_loads: list[int]
     loop_barriers: int = 0  # and fences of global memory, in a pass of the main loop or of another that loads as much
+    matrix_instructions: int = 0
     local: int | None = None  # a work-group's bytes of local memory, unless the compiler is too old to say
 
     @classmethod
@@ -38,7 +40,10 @@ class Code:
 
         figures = figure("instCount"), figure("spill size"), figure("private memory size")
         local = None if description is None else max(map(int, re.findall(r"slm_size: +(\d+)", description)), default=0)
-        return cls(simd, *figures, accesses("load"), accesses("store"), *_main_loop(assembly), local)
+        matrix_instructions = len(re.findall(_MATRIX, assembly))
+        return cls(
+            simd, *figures, accesses("load"), accesses("store"), *_main_loop(assembly), matrix_instructions, local
+        )
 
     def faults(self, is_wide: bool, by_main_loop: bool = False, high_bytes: int = 0) -> list[str]:
         """`high_bytes` hold the high bits of codes, of which a work-item has too few for a wide access."""
@@ -63,6 +68,8 @@ class Code:
             f"SIMD{self.simd:<2} {self.instructions:5} instructions, spills {self.spilled}, private {self.private}, "
             f"local {'unknown' if self.local is None else self.local}, "
             f"loads {widths(self.loads)}, stores {widths(self.stores)}{loop}{barriers}"
+            + f", {self.matrix_instructions} dpas"
+            * bool(self.matrix_instructions)
         )
 
 
@@ -71,7 +78,10 @@ def _bytes_of(pattern: str, text: str) -> list[int]:
 
 
 def _main_loop(assembly: str) -> tuple[int, list[int], int]:
-    """The instructions, loads and barriers of the innermost loop with most wide loads. Both sides of a branch count."""
+    """The instructions, loads and barriers of the longest innermost loop with wide loads. Both sides of a branch count.
+
+    Of loops with the matrix instruction it is the shortest, which takes the usual weights.
+    """
     lines: list[str] = []
     labels: dict[str, int] = {}
     ends: dict[int, int] = {}  # of each loop, by its start
@@ -90,7 +100,9 @@ def _main_loop(assembly: str) -> tuple[int, list[int], int]:
     def innermost(loops: list[int]) -> list[int]:
         return [start for start in loops if not any(start < other < ends[start] for other in loops)]
 
-    main = max(innermost([start for start in ends if wide[start]]), key=wide.__getitem__, default=None)
+    candidates = sorted(innermost([start for start in ends if wide[start]]), key=lambda start: ends[start] - start)
+    on_units = [start for start in candidates if re.search(_MATRIX, "\n".join(lines[start : ends[start]]))]
+    main = next(iter(on_units or reversed(candidates)), None)
     if main is None:
         return 0, [], 0
     # Attention has a loop over the keys and another over the values.

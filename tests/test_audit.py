@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from scripts import audit_intel
+from scripts.builder.images import MATRIX_EXTENSION
 from scripts.builder.spirv import Module, Op
 from scripts.builder.toolchain import BuildError
 from scripts.intel_code import Code
@@ -23,10 +24,12 @@ def kernels():
 
 
 def test_modules_import_only_built_ins_and_keep_fp64_apart(kernels):
-    assert {path.stem for path in IMAGES.glob("*.ptx")} == {kernel.image.stem for kernel in kernels.values()}
+    for_all = {kernel.symbol for kernel in kernels.values() if not kernel.matrix_lanes}
+    assert {path.stem for path in IMAGES.glob("*.ptx") if "3Mma" not in path.stem} == for_all
     for kernel in kernels.values():
         module = Module.parse(kernel.image.read_bytes())
         assert (module.foreign_imports(), module.uses_fp64()) == ([], kernel.is_fp64), kernel.name
+        assert (MATRIX_EXTENSION in module.extensions()) == bool(kernel.matrix_lanes), kernel.name
         assert module.to_bytes() == kernel.image.read_bytes()
 
 
@@ -35,6 +38,7 @@ def test_the_rules_find_their_kernels(kernels):
     assert {name.partition("<")[0] for name, k in kernels.items() if k.is_one_long_loop} >= {
         "matmul::Matmul",
         "attention::Attend",
+        "units::Product",
     }
     assert sum(bool(kernel.weights_per_pass) for kernel in kernels.values()) >= 3  # one for each dtype
 
@@ -62,7 +66,7 @@ def test_spills_and_narrow_accesses_are_faults():
     assert code.faults(True, high_bytes=8) == ["spills 64 bytes"]
 
 
-def test_the_main_loop_is_the_innermost_with_most_wide_loads():
+def test_the_main_loop_is_the_longest_innermost_one_with_wide_loads():
     load, add = "  load.ugm.d32x4.a64 (16|M0) r2:4 [r8:2] // $1", "  add (16|M0) r1 r1 r2"
     inner = ["_0_3:", load, "// B004", "(W&f0.0) jmpi _0_4", add, "_0_4:", load, "(f0.0) goto.b (16|M0) _0_5 _0_3"]
     lines = ["_0_1:", load, "_0_2:", load, "(W&f0.0) jmpi _0_2", *inner, "_0_5:", add, "(W&f1.0) jmpi _0_1"]
@@ -111,6 +115,14 @@ def test_the_4_bit_product_has_a_budget(loop, faults):
     line, found = audit_intel.judge(kernel, ARC, code)
     assert found == faults and line.endswith(f"{loop / 128:.2f} instructions a weight")
     assert "main loop's bytes" in audit_intel.judge(kernel, ARC, replace(code, loop_loads=[16] + [4] * 12))[1][0]
+
+
+def test_a_kernel_for_matrix_units_must_use_them_and_suits_only_its_gpus():
+    kernel = audit_intel.Kernel(Path(), "units::Product<F16, matmul::Dense, units::Dpas<8> >")
+    assert [target for target in audit_intel.TARGETS if kernel.suits(target)] == [ARC]
+    for body, faults in ("dpas.8x8 (8|M0) r1:f r1:f r2:hf r3:hf", []), ("nop", ["has no dpas"]):
+        code = Code.read(f"_0_1:\nload.ugm.d32x4.a64 r2\n{body}\njmpi _0_1", "", 8)
+        assert audit_intel.judge(kernel, ARC, code)[1] == faults
 
 
 @pytest.fixture

@@ -69,8 +69,8 @@ def test_check_notices_a_plan_that_is_a_little_off(device, monkeypatch):
 
     def scaling(entry, *arguments, **where):
         if entry == "matmul":
-            epilogue = arguments[-1] or Epilogue()
-            arguments = (*arguments[:-1], epilogue._replace(scale=epilogue.scale * 1.02))
+            epilogue = arguments[4] or Epilogue()
+            arguments = (*arguments[:4], epilogue._replace(scale=epilogue.scale * 1.02), *arguments[5:])
         record(entry, *arguments, **where)
 
     monkeypatch.setattr(recording, "record", scaling)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 
 class Op(enum.IntEnum):
+    EXTENSION = 10
     EXT_INST_IMPORT = 11
     EXECUTION_MODE = 16
     CAPABILITY = 17
@@ -67,6 +68,9 @@ class Module:
         return names + [
             name for _, *words in self.operands(Op.EXT_INST_IMPORT) if (name := _text(words)) != "OpenCL.std"
         ]
+
+    def extensions(self) -> list[str]:
+        return list(map(_text, self.operands(Op.EXTENSION)))
 
     def uses_fp64(self) -> bool:
         return [_FLOAT64] in self.operands(Op.CAPABILITY) or any(t[1] == 64 for t in self.operands(Op.TYPE_FLOAT))

@@ -38,12 +38,16 @@ template <int To> uint32_t with_byte(uint32_t base, uint32_t word, int from) {
 #endif
 }
 
-// Copies `value(i)` to local memory, where a look-up meets no conflict of banks. The whole work-group must call it,
-// and then meet at a barrier. The last work-items do the work, as the first may have other loads to start.
-template <class Value> const float* local_table(Item item, Value value) {
-  float* const table = *sycl::ext::oneapi::group_local_memory_for_overwrite<float[kTableSize]>(item.get_group());
+// Room for a table in local memory, where a look-up meets no conflict of banks.
+template <class Value> Value* local_table(Item item) {
+  return *sycl::ext::oneapi::group_local_memory_for_overwrite<Value[kTableSize]>(item.get_group());
+}
+
+// The whole work-group must call it, and then meet at a barrier. The last work-items do the work, as the first may have
+// other loads to start.
+template <class Value, class ValueAt> const Value* fill_table(Item item, Value* table, ValueAt value_at) {
   const int32_t items = item.get_local_range(0) * item.get_local_range(1);
 #pragma nounroll
-  for (int32_t i = items - 1 - int32_t(item.get_local_linear_id()); i < kTableSize; i += items) table[i] = value(i);
+  for (int32_t i = items - 1 - int32_t(item.get_local_linear_id()); i < kTableSize; i += items) table[i] = value_at(i);
   return table;
 }

@@ -140,6 +140,11 @@ template <class T, int Width> struct Job {
       const float factor = sycl::rsqrt(totals[2] * shape.inverse_length + shape.eps);
       unrolled<2>([&](int i) { totals[i] *= factor; });
     }
+    finish(output, halves, totals, residual);
+  }
+
+  // `totals` are an output's products with the rows of these halves.
+  void finish(int32_t output, const bool (&halves)[2], float* totals, T residual) const {
     if (operands.stack.bias || operands.shared[0].bias || operands.shared[1].bias) add_biases(halves, output, totals);
 
     const float value = layout.is_down   ? totals[0] * shape.scale + residual

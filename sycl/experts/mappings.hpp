@@ -67,8 +67,8 @@ template <class T, class Form, int Width> struct HeldExperts {
       Holding holding(item, share, job.inputs(0), job.operands.gain, shape);
       holding.template run_down<TakesTwo>(item, part, first_row * job.shape.packs + chunk,
                                           first_row * job.shape.groups + shape.group_size.divide(column).quotient,
-                                          portion, sums);
-      squares += holding.squares;
+                                          portion, sums, [] {});
+      squares += holding.squares[0];
     }
     return squares;
   }
@@ -94,9 +94,10 @@ template <class T, class Form> struct StreamedExperts {
     for (int32_t number = 0; number < job.layout.summed_slots; ++number) {
       const Slot slot = job.slot(number);
       const Share<T> share = job.share(slot);
-      float own[2] = {};
-      squares = Streaming(item, share, nullptr, job.operands.gain, shape).sum_up(shared, job.inputs(number), own);
-      unrolled<2>([&](int half) { products[half] = sycl::fma(own[half], slot.factor, products[half]); });
+      typename Streaming::Totals own[1] = {};
+      Streaming(item, share, nullptr, job.operands.gain, shape).sum_up(shared, {job.inputs(number)}, own);
+      squares = own[0].squares;
+      unrolled<2>([&](int half) { products[half] = sycl::fma(own[0].products[half], slot.factor, products[half]); });
     }
     keep_sums(item, products, squares, shared.sums[0]);
   }

@@ -58,7 +58,7 @@ template <class T, Reading How, class Width> struct Dequantize {
                   Tiles<kColumns> tiles) {
     const float* table = nullptr;
     if constexpr (How == Reading::ByTable && kWidth > 1) {
-      table = local_table(item, [&](int32_t i) { return form.number(shifts[i]); });
+      table = fill_table(item, local_table<float>(item), [&](int32_t i) { return form.number(shifts[i]); });
       sycl::group_barrier(item.get_group());
     }
     const auto line = tiles.line(item);

@@ -4,13 +4,12 @@
 // A shared expert is one more j. A work-group takes some rows of one expert on the way up, and the same rows of all the
 // token's experts on the way down. With a router, each work-group of `up` ranks the logits as far as its own j, so the
 // choice costs no launch, and one more work-group for each token writes it down.
+#include "../experts/call.hpp"
 #include "../experts/mappings.hpp"
-#include "../experts/routing.hpp"
-#include "../matmul/weights.hpp"
 
 namespace experts {
 
-using matmul::Codes, matmul::Dense, matmul::expect_tensor, matmul::Weights;
+using matmul::Codes, matmul::Dense, matmul::expect_tensor;
 
 constexpr int kMaxTokens = 128;
 // Offsets within a token's slots are 32-bit, and so are the numbers of a stack's chunks and the offsets of its scales.
@@ -48,7 +47,10 @@ template <class T, class Form, class Width> struct Experts {
     }
 
     const float* table = nullptr;
-    if constexpr (matmul::kHasTable<Form>) table = matmul::take_table(item, shape, shifts, shifts0, shifts1);
+    if constexpr (matmul::kHasTable<Form>) {
+      table = fill_table(item, local_table<float>(item), [&](int32_t i) { return shape.widened(shifts[i]); });
+      shifts = shifts0 = shifts1 = nullptr;
+    }
     const Operands<T> operands{x,
                                gain,
                                residual,
@@ -81,49 +83,6 @@ template <class T, class Form, class Width> struct Experts {
       job.store(number, number == lane ? early : job.residual(number), memory.shared.sums[0],
                 kWidth > 1 ? part.in_team : 1, place);
   }
-};
-
-// The records are described in xpu_ops/ops/expert_matmul.py.
-struct Stack {
-  Weights weights;
-  bool is_transposed = false;
-  XPU_OPS_FIELDS(weights, is_transposed);
-};
-
-struct Choice {
-  Output indices, weights;  // written only by `experts_up` with a router
-  XPU_OPS_FIELDS(indices, weights);
-};
-
-struct Router {
-  Tensor logits;
-  bool renormalizes = true;
-  Tensor scales;
-  XPU_OPS_FIELDS(logits, renormalizes, scales);
-};
-
-struct ExpertGate {
-  std::string_view activation;
-  bool is_gated = false, is_interleaved = false;
-  double limit = 0, alpha = 1, up_shift = 0;
-  XPU_OPS_FIELDS(activation, is_gated, is_interleaved, limit, alpha, up_shift);
-};
-
-struct SharedExpert {
-  Weights weights;
-  Tensor gate;
-  XPU_OPS_FIELDS(weights, gate);
-};
-
-// Either launch, once it is checked.
-struct Call {
-  Tensor x, gain, residual, shared_gate, y;
-  Router router;
-  Choice choice;
-  Stack stack;
-  std::array<Weights, 2> shared;  // for each half of a work-group's rows
-  Shape shape;
-  Layout layout;
 };
 
 uint32_t largest_group(const Device& device) {
@@ -176,19 +135,17 @@ template <class T, class Form, class Width> void start(Queue& queue, const Call&
   layout.blocks = Divisor::of(ceil_div(layout.outputs, Share<T>::count(shape)));
   const uint32_t groups = checked_count(layout.first_group + y_rows * layout.blocks.value, "work-groups");
 
-  const Tensor& logits = call.router.logits;
-  const RouterShape router{layout.experts, layout.chosen, logits.stride(-2), logits.dtype == DType::Float32,
-                           call.router.renormalizes};
   const Matrix<T> all = call.stack.weights.as<T>(), a = call.shared[0].as<T>(), b = call.shared[1].as<T>();
-  launch<Experts<T, Form, Width>>(
-      queue, {groups, 1, lanes}, call.x.as<const T>(), call.gain.as<const T>(), call.residual.as<const T>(),
-      call.shared_gate.as<const T>(), call.y.as<T>(), logits.as<const uint8_t>(), call.router.scales.as<const T>(),
-      call.choice.indices.as<int32_t>(), call.choice.weights.as<float>(), all.weights, all.scales, all.shifts, all.bias,
-      a.weights, a.scales, a.shifts, a.bias, b.weights, b.scales, b.shifts, b.bias, shape, layout, router);
+  launch<Experts<T, Form, Width>>(queue, {groups, 1, lanes}, call.x.as<const T>(), call.gain.as<const T>(),
+                                  call.residual.as<const T>(), call.shared_gate.as<const T>(), call.y.as<T>(),
+                                  call.router.logits.as<const uint8_t>(), call.router.scales.as<const T>(),
+                                  call.choice.indices.as<int32_t>(), call.choice.weights.as<float>(), all.weights,
+                                  all.scales, all.shifts, all.bias, a.weights, a.scales, a.shifts, a.bias, b.weights,
+                                  b.scales, b.shifts, b.bias, shape, layout, call.router_shape());
 }
 
-void start(Queue& queue, const Call& call) {
-  if (call.y.elements() == 0) return;
+void start(Queue& queue, const Call& call, bool on_units) {
+  if (call.y.elements() == 0 || (on_units && start_grouped(queue, call))) return;
   const Weights& all = call.stack.weights;
   const auto matrices = {&all.weight, &call.shared[0].weight, &call.shared[1].weight};
   with_float(call.x.dtype, [&](auto type) {
@@ -278,7 +235,7 @@ Call call_of(const Tensor& x, const Tensor& y, int64_t tokens, const Stack& stac
 // x is [tokens, K], and h is [tokens, slots, I]. `shared` has a gated expert's two matrices, or an ungated one's one.
 void experts_up(Queue& queue, const Tensor& x, const Output& h, const Stack& stack, const Choice& choice,
                 const Router& router, const ExpertGate& gate, const FusedNorm& norm,
-                const std::array<Weights, 2>& shared, bool) {
+                const std::array<Weights, 2>& shared, bool on_units) {
   const int64_t tokens = x.size(-2), length = x.size(-1);
   expect_tensor("x", x, x.dtype, {tokens, length});
   Call call = call_of(x, h, tokens, stack, choice, norm);
@@ -312,13 +269,13 @@ void experts_up(Queue& queue, const Tensor& x, const Output& h, const Stack& sta
   layout.alpha = gate.alpha, layout.up_shift = gate.up_shift;
   call.shape.is_gated = gate.is_gated;
   call.shape.activation = matmul::activation_named(gate.activation);
-  start(queue, call);
+  start(queue, call, on_units);
 }
 XPU_OPS_EXPORT(experts_up);
 
 // h is [tokens, slots, I], and y and the residual are [tokens, N].
 void experts_down(Queue& queue, const Tensor& h, const Output& y, const Stack& stack, const Choice& choice,
-                  const SharedExpert& shared, double scale, const Tensor& residual, bool) {
+                  const SharedExpert& shared, double scale, const Tensor& residual, bool on_units) {
   const int64_t tokens = h.size(-3), length = h.size(-1);
   Call call = call_of(h, y, tokens, stack, choice, {});
   Layout& layout = call.layout;
@@ -335,7 +292,7 @@ void experts_down(Queue& queue, const Tensor& h, const Output& y, const Stack& s
   layout.residual_step = residual.stride(-2), layout.shared_gate_step = shared.gate.stride(-2);
   layout.is_down = true;
   call.shape.scale = scale;
-  start(queue, call);
+  start(queue, call, on_units);
 }
 XPU_OPS_EXPORT(experts_down);
 XPU_OPS_CONSTANT(MAX_EXPERT_TOKENS, kMaxTokens);

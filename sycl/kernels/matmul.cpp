@@ -1,21 +1,23 @@
-// Matmuls of up to 128 tokens with up to three matrices. A launch takes up to 8 tokens, and reads each weight once:
+// Matmuls of up to 128 tokens with up to three matrices. Here are the vector kernels. A launch takes up to 8 tokens,
+// and reads each weight once:
 //   y = residual + cap(scale * activation(W n + bias) * (U n + up_bias))        n = x, or its RMS norm
 // Everything but W is optional. The norm's factor is the same for a whole row, so it multiplies the finished sums.
 // A matrix's LoRA adapter adds to its bias.
 //
 // A team takes some rows of one matrix, or half of them from W and half from U, and its lanes lie along them. On a GPU
 // a team is one sub-group or several, so that small matrices fill the device too. sycl/matmul has the three mappings.
+// matrix_units.cpp computes the same on matrix units.
 #include "../matmul/holding.hpp"
 #include "../matmul/streaming.hpp"
 #include "../matmul/walking.hpp"
-#include "../matmul/weights.hpp"
+#include "../units/calls.hpp"
 
 namespace matmul {
 
 constexpr int32_t kMaxLength = 1 << 25;  // offsets within x, and within a share of codes, are 32-bit
 
 template <class Form, class Block, class Width>
-constexpr bool kHolds = !std::is_same_v<Form, Dense> && Block::kInputs == 1 && Width::value > 1;
+constexpr bool kHolds = !std::is_same_v<Form, Dense> && Block::kInputs <= 2 && Width::value > 1;
 
 template <class T, class Form, class Block, class Width> struct Matmul {
   using Mapping = std::conditional_t<
@@ -29,20 +31,27 @@ template <class T, class Form, class Block, class Width> struct Matmul {
                   const uint8_t* adapter0, const uint8_t* adapter1, const uint8_t* adapter2,                  //
                   const float* inputs0, const float* inputs1, const float* inputs2,                           //
                   Shape shape, AdapterShapes adapter_shapes) {
-    const float* table = nullptr;
-    if constexpr (kHasTable<Form>) {
-      table = take_table(item, shape, shifts0, shifts1, shifts2);
-      barrier<Width::value>(item);
-    }
-    Share<T> share(item, {weights0, scales0, shifts0, bias0}, {weights1, scales1, shifts1, bias1},
-                   {weights2, scales2, shifts2, bias2}, shape);
+    float* table = nullptr;
+    const uint16_t* const values = shifts0;
+    if constexpr (kHasTable<Form>) table = local_table<float>(item), shifts0 = shifts1 = shifts2 = nullptr;
+    const auto ready_table = [&] {
+      if constexpr (kHasTable<Form>) {
+        fill_table(item, table, [&](int32_t i) { return shape.widened(values[i]); });
+        barrier<Width::value>(item);
+      }
+    };
+    Share<T> share(item, group_number(item) >> pair_bits<Block>(shape), {weights0, scales0, shifts0, bias0},
+                   {weights1, scales1, shifts1, bias1}, {weights2, scales2, shifts2, bias2}, shape);
     share.table = table;
     const Adapters adapters{{adapter0, adapter1, adapter2}, {inputs0, inputs1, inputs2}, adapter_shapes};
-    Mapping(item, share, x, gain, shape).run(item, adapters, residual, y);
+    Mapping mapping(item, share, x, gain, shape);
+    if constexpr (kHolds<Form, Block, Width>) {
+      mapping.run(item, adapters, residual, y, ready_table);
+    } else {
+      ready_table(), mapping.run(item, adapters, residual, y);
+    }
   }
 };
-
-using Matrices = std::array<Weights, kMatrices>;
 
 // What follows the sums. With `is_gated` the second matrix is U. A `cap` of 0 is none.
 struct Epilogue {
@@ -81,7 +90,8 @@ Grid holding_layout(const Device& device, int64_t rows, int32_t fewest_rows, uin
   while (grid.lanes * 2 <= largest_group(device) && grid.lanes < chunks) grid.lanes *= 2;
   shape.half_rows = Block::kRows * Block::kDepth / 2;
   const auto items = [&] { return rows / (2 * shape.half_rows) * grid.lanes; };
-  while (items() > device.resident_items && 2 * shape.half_rows <= std::min(kMaxHeldRows / 2, fewest_rows))
+  while (items() > device.resident_items &&
+         2 * shape.half_rows <= std::min(kMaxHeldRows / Block::kInputs / 2, fewest_rows))
     shape.half_rows *= 2;
   while (items() > 2 * device.resident_items && grid.lanes > 64) grid.lanes /= 2;
   return grid;
@@ -103,9 +113,10 @@ AdapterShapes adapter_shapes(const Tensor& x, const Matrices& matrices) {
   return shapes;
 }
 
-template <class T, class Form, class Width>
-void start(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& residual, const Tensor& y,
-           const Matrices& matrices, Shape shape) {
+template <class T, class Form, class Width> void start(Queue& queue, const Call& call) {
+  const Tensor &x = call.x, &gain = call.gain, &residual = call.residual, &y = call.y;
+  const Matrices& matrices = call.matrices;
+  Shape shape = call.shape;
   constexpr int kBits = kBitsOf<Form>;
   if (kBits && Width::value == 1 && queue.device.sub_group > 16) {
     throw std::invalid_argument("expected rows that start at multiples of 16 bytes beside low-bit weights");
@@ -115,46 +126,51 @@ void start(Queue& queue, const Tensor& x, const Tensor& gain, const Tensor& resi
   for (const int32_t outputs : shape.outputs) fewest_rows = outputs ? std::min(fewest_rows, outputs) : fewest_rows;
 
   const auto with_block = [&](auto block, Grid grid) {
-    for (int m = 0; m < kMatrices; ++m) {
-      shape.first_group[m] = grid.groups;
-      grid.groups += ceil_div(shape.outputs[m], Share<T>::count(shape) * grid.height);
-    }
+    grid.groups = divide_among_groups(shape, grid.height) << pair_bits<decltype(block)>(shape);
     const Matrix<T> a = matrices[0].template as<T>(), b = matrices[1].template as<T>(),
                     c = matrices[2].template as<T>();
     const auto adapter = [&](int m) { return matrices[m].adapter.weight.as<const uint8_t>(); };
     const auto inputs = [&](int m) { return matrices[m].adapter.inputs.as<const float>(); };
     for (int32_t first = 0; first < x.size(-2); first += kMaxInputs) {
-      const auto from = [&](auto* rows, const Tensor& tensor) { return rows ? rows + first * tensor.stride(-2) : rows; };
+      const auto from = [&](auto* rows, const Tensor& tensor) {
+        return rows ? rows + first * tensor.stride(-2) : rows;
+      };
       const auto own = [&](int m) { return from(inputs(m), matrices[m].adapter.inputs); };
       shape.inputs = std::min<int32_t>(kMaxInputs, x.size(-2) - first);
       launch<Matmul<T, Form, decltype(block), Width>>(
           queue, grid, from(x.as<const T>(), x), gain.as<const T>(), from(residual.as<const T>(), residual),
           from(y.as<T>(), y), a.weights, a.scales, a.shifts, a.bias, b.weights, b.scales, b.shifts, b.bias, c.weights,
-          c.scales, c.shifts, c.bias, adapter(0), adapter(1), adapter(2), own(0), own(1), own(2), shape,
-          adapter_shapes(x, matrices));
+          c.scales, c.shifts, c.bias, adapter(0), adapter(1), adapter(2), own(0), own(1), own(2), shape, call.adapters);
     }
   };
   const Device& device = queue.device;
   if constexpr (Width::value == 1) {
     shape.half_rows = device.sub_group;
+    if (shape.inputs > 1) return with_block(Block<kFewInputs, 2, 1>{}, {0, 1, device.sub_group});
     with_block(Block<1, kBits ? 4 : 2, 1>{}, {0, 1, device.sub_group});
   } else {
-    using Many = Block<kMaxInputs, 4, 1>;
-    using One = Block<1, 4, kBits ? 2 : 1>;
-    // Holding needs whole halves, and one group in a block of codes, unless the form may have two.
-    const bool suits_one =
-        !kBits || ((kBits == 8 || kMayPair<Form> || shape.group_size.value % 32 == 0) && fewest_rows >= 4);
-    if (shape.inputs > 1 || !suits_one)
-      return with_block(Many{}, walking_layout<Many>(device, Width::value, rows, shape));
-    with_block(One{}, kBits ? holding_layout<One>(device, rows, fewest_rows, chunks_of<Form>(shape), shape)
-                            : walking_layout<One>(device, Width::value, rows, shape));
+    const auto hold = [&](auto block) {
+      with_block(block, holding_layout<decltype(block)>(device, rows, fewest_rows, chunks_of<Form>(shape), shape));
+    };
+    const auto walk = [&](auto block) {
+      with_block(block, walking_layout<decltype(block)>(device, Width::value, rows, shape));
+    };
+    if constexpr (kBits) {
+      // Holding needs whole halves, and one group in a block of codes, unless the form may have two.
+      const bool holds = (kBits == 8 || kMayPair<Form> || shape.group_size.value % 32 == 0) && fewest_rows >= 4;
+      if (holds && shape.inputs == 1) return hold(Block<1, 4, 2>{});
+      if (holds && shape.inputs <= kFewInputs) return hold(Block<2, 2, 2>{});
+    } else {
+      if (shape.inputs == 1) return walk(Block<1, 4, 1>{});
+    }
+    walk(Block<kMaxInputs, 4, 1>{});
   }
 }
 
 // x is [tokens, K], and y and the residual are [tokens, N]: the outputs of the matrices, which are stored alike, side
-// by side.
+// by side. `on_units` says that the device has matrix units, and that they may serve.
 void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matrices, const FusedNorm& norm,
-            const Epilogue& epilogue, bool) {
+            const Epilogue& epilogue, bool on_units) {
   const Weights& first = matrices[0];
   const Tensor &gain = norm.gain, &residual = epilogue.residual;
   const int64_t bits = first.bits;
@@ -188,18 +204,19 @@ void matmul(Queue& queue, const Tensor& x, const Output& y, const Matrices& matr
   shape.activation = activation_named(epilogue.activation);
   shape.is_gated = epilogue.is_gated;
 
+  const Call call{x, gain, residual, y, matrices, shape, adapter_shapes(x, matrices)};
+  if (on_units && shape.inputs > 1 && units::suit(queue.device, call)) return units::multiply(queue, call);
   with_float(x.dtype, [&](auto type) {
     using T = TYPE_OF(type);
     with_width<T>(queue, length, {&x, &gain, &first.weight, &matrices[1].weight, &matrices[2].weight}, [&](auto width) {
       using Width = decltype(width);
-      if (bits == 0) return start<T, Dense, Width>(queue, x, gain, residual, y, matrices, shape);
+      if (bits == 0) return start<T, Dense, Width>(queue, call);
       for (const Weights& matrix : matrices) {
         if (Width::value > 1 && !holds_packs(matrix.weight, kPackBytes)) {
           throw std::invalid_argument("expected codes that start at a multiple of 16 bytes");
         }
       }
-      with_codes(bits, bool(first.table),
-                 [&](auto form) { start<T, TYPE_OF(form), Width>(queue, x, gain, residual, y, matrices, shape); });
+      with_codes(bits, bool(first.table), [&](auto form) { start<T, TYPE_OF(form), Width>(queue, call); });
     });
   });
 }

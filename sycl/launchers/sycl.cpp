@@ -116,3 +116,16 @@ XPU_OPS_API const char* xpu_ops_cpu_queue(sycl::queue** out) {
 
 // Before the CPU device is opened.
 XPU_OPS_API void xpu_ops_keep_binaries_in(const char* folder) { SavedBinary::folder = folder; }
+
+// The runtime's aspect is a list of GPUs. It has Arrow Lake, for which Intel's compiler rejects the instruction, and in
+// oneAPI 2025.3 it lacks the larger Battlemage chip.
+XPU_OPS_API const char* xpu_ops_find_matrix_units(bool* out, sycl::queue* queue) {
+  return error_of([&] {
+    constexpr uint32_t kBattlemage = 0xe2;  // the high byte of each one's PCI id
+    sycl::device device = queue->get_device();
+    const bool is_listed = device.is_gpu() && device.has(sycl::aspect::ext_intel_matrix) &&
+                           !device.ext_oneapi_architecture_is(ext::architecture::intel_gpu_arl_h);
+    *out = is_listed || (device.is_gpu() && device.has(sycl::aspect::ext_intel_device_id) &&
+                         device.get_info<sycl::ext::intel::info::device::device_id>() >> 8 == kBattlemage);
+  });
+}

@@ -72,16 +72,6 @@ template <class T> struct Result {
   void store(T* y, const Sums& sums, Place place, int32_t squares, bool teams_square, const Part& part, int32_t line,
              const Share<T>& share, const Adapters& adapters, const Shape& shape) const {
     if (!exists) return;
-    float added[2] = {biases[0], biases[1]};
-    if (adapters.shapes.has_any) {
-      const int32_t matrix =
-          (share.y_start >= shape.outputs[0]) + (share.y_start >= shape.outputs[0] + shape.outputs[1]);
-#pragma nounroll
-      for (int32_t half = 0; half <= shape.is_gated; ++half) {
-        const float term = adapters.term<T, Width>(matrix + half, input, output);
-        added[0] += half ? 0 : term, added[1] += half ? term : 0;
-      }
-    }
     const auto total = [&](int32_t first, int32_t count, int32_t at) {
       float sum = sums[first][at];
       if constexpr (Width > 1) {
@@ -95,12 +85,30 @@ template <class T> struct Result {
             ? sycl::rsqrt(total(0, teams_square ? part.in_team : part.in_group, squares) * shape.inverse_length +
                           shape.eps)
             : 1.0f;
-    const auto linear = [&](bool half, float bias) {
+    const auto product = [&](bool is_up) {
+      const bool half = is_up || number >= shape.half_rows;
       const int32_t row = output - (half ? share.first_rows[1] : share.first_rows[0]);
-      return sycl::fma(total(line * part.in_team, part.in_team, place(half, row)), factor, bias);
+      return total(line * part.in_team, part.in_team, place(half, row));
     };
-    float value = activated<T, Width>(linear(number >= shape.half_rows, added[0]), shape.activation);
-    if (shape.is_gated) value *= linear(true, added[1]);
+    finish<Width>(y, product, factor, share, adapters, shape);
+  }
+
+  // `factor * product(is_up)` is the product with the output's row of W, or of U.
+  template <int Width, class Product>
+  void finish(T* y, Product product, float factor, const Share<T>& share, const Adapters& adapters,
+              const Shape& shape) const {
+    float added[2] = {biases[0], biases[1]};
+    if (adapters.shapes.has_any) {
+      const int32_t matrix =
+          (share.y_start >= shape.outputs[0]) + (share.y_start >= shape.outputs[0] + shape.outputs[1]);
+#pragma nounroll
+      for (int32_t half = 0; half <= shape.is_gated; ++half) {
+        const float term = adapters.term<T, Width>(matrix + half, input, output);
+        added[0] += half ? 0 : term, added[1] += half ? term : 0;
+      }
+    }
+    float value = activated<T, Width>(sycl::fma(product(false), factor, added[0]), shape.activation);
+    if (shape.is_gated) value *= sycl::fma(product(true), factor, added[1]);
     value = soft_capped<Width>(value * shape.scale, shape.cap);
     y[input * shape.y_step + share.y_start + output] = T(value + residual);
   }

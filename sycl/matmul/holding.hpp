@@ -1,12 +1,16 @@
-// The mapping for one row of x and low-bit weights, where instructions are as scarce as bandwidth. A work-item holds
-// the columns of x that its chunks cover, ready in fp32, and runs down many rows of weights. A weight then costs one
-// logic instruction, one fma and half a shift: codes meet x as they are, and a group's scale applies to their sum.
+// The mapping for one or two rows of x and low-bit weights, where instructions are as scarce as bandwidth. A work-item
+// holds the columns of x that its chunks cover, ready in fp32, and runs down many rows of weights. A weight then costs
+// one logic instruction, one fma and half a shift: codes meet x as they are, and a group's scale applies to their sum.
 #pragma once
 #include "finish.hpp"
 
 namespace matmul {
 
-constexpr int kMaxHeldRows = 32;  // of a work-group, which is one team
+constexpr int kMaxHeldRows = 32;  // of a work-group, which is one team. With two rows of x it takes half as many.
+
+// Three or four rows of x are two pairs. Their work-groups are neighbours, so the second finds the weights in the
+// cache.
+template <class Block> int32_t pair_bits(const Shape& shape) { return Block::kInputs == 2 && shape.inputs > 2; }
 
 // On Intel's GPUs a kernel's arguments take registers too, which leaves no room for two batches of codes below 8 bits
 // with more than a scale. One is enough there: on a B580 that is 1.3 MB in flight, or 2.9 us of its bandwidth.
@@ -30,6 +34,8 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
   using Chunk = matmul::Chunk<T, Form, Width, kPackBytes>;
   using Input = Pack<T, Width>;
   static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kRuns = Chunk::kRuns, kBits = kBitsOf<Form>;
+  static constexpr int kInputs = Block::kInputs, kHeldRows = kMaxHeldRows / kInputs;
+  static_assert(kInputs * kRows == kQuad);
   static constexpr int kNibbles = kBits && kBits < 8 ? 2 : 1, kSides = kMayPair<Form> ? 2 : 1;
 
   struct Held {
@@ -46,6 +52,7 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
   const Share<T>& share;
   const Shape& shape;
   const T *const x, *const gain;
+  const int32_t first_input;
 
   // `chunk` and `group` count from the halves' first rows.
   template <bool TakesTwo> Loaded load(uint32_t chunk, uint32_t group, const Portion& portion) const {
@@ -69,13 +76,15 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
 
   // Factors stand in for branches: with one around the norm Intel's compiler would spill, and with one around each
   // load it would wait for the last.
-  Held hold(const Portion& portion) {
+  Held hold(const Portion& portion, int input) {
     const int32_t chunk = portion.chunk;
+    const T* const row =
+        kInputs == 1 ? x : x + std::min(first_input + input, shape.inputs - 1) * shape.x_bytes / uint32_t(sizeof(T));
     const T* const gains = gain ? gain : x;
     float own_squares = 0;
     Held held{};
     unrolled<kRuns>([&](int run) {
-      const Input raw = Input::load(x + Chunk::column(chunk, run)),
+      const Input raw = Input::load(row + Chunk::column(chunk, run)),
                   own = Input::load(gains + Chunk::column(chunk, run));
       const float factor = portion.factors[run * kNibbles / kRuns];
       const float of_gain = gain ? factor : 0, shift = factor * shape.gain_shift;
@@ -89,40 +98,46 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
       if constexpr (kBits && !kHasTable<Form> && sizeof(T) == 2)
         bias = sycl::fma(sum, -Chunk::excess(run, shape.constants), bias);
     });
-    squares += portion.adds_squares ? own_squares : 0;
+    squares[input] += portion.adds_squares ? own_squares : 0;
     return held;
   }
 
   // Adds the products of a batch of rows to `sums`.
   template <bool TakesTwo>
-  void multiply(Item item, const Part& part, const Loaded& loaded, const Held& held, float* sums) const {
+  void multiply(Item item, const Part& part, const Loaded& loaded, const Held (&held)[kInputs], float* sums) const {
     constexpr bool kPairs = TakesTwo && kMayPair<Form>;
-    float products[kRows], seconds[kRows];
-    unrolled<kRows>([&](int r) { products[r] = held.biases[0], seconds[r] = held.biases[kSides - 1]; });
+    float products[kQuad], seconds[kQuad];  // by row of x, and then of weights
+    unrolled<kQuad>(
+        [&](int v) { products[v] = held[v / kRows].biases[0], seconds[v] = held[v / kRows].biases[kSides - 1]; });
     unrolled<kRuns / kNibbles>([&](int run) {
       unrolled<Width>([&](int i) {
-        unrolled<kRows>([&](int r) {
+        unrolled<kQuad>([&](int v) {
           unrolled<kNibbles>([&](int nibble) {
             const int own = run + nibble * kRuns / kNibbles;
-            float& sum = kPairs && nibble ? seconds[r] : products[r];
-            sum = sycl::fma(loaded.chunks[r].value(own, i, shape.constants, share.table), held.inputs[own][i], sum);
+            const float weight = loaded.chunks[v % kRows].value(own, i, shape.constants, share.table);
+            float& sum = kPairs && nibble ? seconds[v] : products[v];
+            sum = sycl::fma(weight, held[v / kRows].inputs[own][i], sum);
           });
         });
       });
     });
-    unrolled<kBits ? kRows : 0>([&](int r) {
+    unrolled<kBits ? kQuad : 0>([&](int v) {
+      const int r = v % kRows;
       const float scale = shape.widened(loaded.scales[r]);
-      products[r] *= scale;
+      products[v] *= scale;
       if constexpr (kPairs) {
-        products[r] = sycl::fma(shape.widened(loaded.scales[r] >> 16), seconds[r], products[r]);
+        products[v] = sycl::fma(shape.widened(loaded.scales[r] >> 16), seconds[v], products[v]);
       } else if constexpr (TakesTwo) {
-        products[r] = sycl::fma(shape.offset(shape.widened(loaded.shifts[r]), scale), held.sum, products[r]);
+        products[v] = sycl::fma(shape.offset(shape.widened(loaded.shifts[r]), scale), held[v / kRows].sum, products[v]);
       }
     });
-    fold(item, part, products, [&](int r, float sum) { sums[r] += sum; });
+    fold(item, part, products, [&](int v, float sum) { sums[first_sum(v)] += sum; });
   }
 
-  template <bool TakesTwo> void sweep(Item item, const Part& part, float* sums) {
+  // Of the products that the lane with this place in a quad keeps.
+  static uint32_t first_sum(uint32_t place) { return kInputs == 1 ? place : place / kRows * kHeldRows + place % kRows; }
+
+  template <bool TakesTwo, class Ready> void sweep(Item item, const Part& part, float* sums, Ready ready_table) {
     const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1), chunks = chunks_of<Form>(shape);
 #pragma nounroll
     for (int32_t start = 0; start < chunks; start += lanes) {
@@ -130,15 +145,17 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
       const uint32_t group = shape.group_size.divide(Chunk::column(chunk, 0)).quotient;
       const bool exists = start + lane < chunks;
       const Portion portion{int32_t(chunk), {float(exists), float(exists)}, exists, int32_t(chunk)};
-      run_down<TakesTwo>(item, part, chunk, group, portion, sums);
+      run_down<TakesTwo>(item, part, chunk, group, portion, sums, [&] {
+        if (start == 0) ready_table();
+      });
     }
   }
 
  public:
-  float squares = 0;  // of the work-item's columns of x
+  float squares[kQuad] = {};  // of the work-item's columns, for each row of x
 
-  Holding(Item, const Share<T>& share, const T* x, const T* gain, const Shape& shape)
-      : share(share), shape(shape), x(x), gain(gain) {}
+  Holding(Item item, const Share<T>& share, const T* x, const T* gain, const Shape& shape)
+      : share(share), shape(shape), x(x), gain(gain), first_input(2 * (group_number(item) & pair_bits<Block>(shape))) {}
 
   // Calls `body(std::bool_constant<TakesTwo>{})`.
   template <class Body> static auto with_numbers(bool has_shifts, const Shape& shape, Body body) {
@@ -154,18 +171,25 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
   static uint32_t place(bool half, uint32_t row) { return row / kHalf * kRows + half * kHalf + row % kHalf; }
 
   // Adds the products of one chunk of each of the share's rows to `sums`. The whole sub-group must call it.
-  template <bool TakesTwo>
-  void run_down(Item item, const Part& part, uint32_t chunk, uint32_t group, const Portion& portion, float* sums) {
+  // `meanwhile` runs while the first loads are in flight, where there are registers for that.
+  template <bool TakesTwo, class Meanwhile>
+  void run_down(Item item, const Part& part, uint32_t chunk, uint32_t group, const Portion& portion, float* sums,
+                Meanwhile meanwhile) {
     const int32_t rows = 2 * shape.half_rows;
-    if constexpr (kLacksRegisters && kNibbles == 2 && (TakesTwo || !std::is_same_v<Form, Codes<4>>)) {
-      const Held held = hold(portion);
+    Held held[kInputs];
+    const auto hold_all = [&] {
+      meanwhile();
+      unrolled<kInputs>([&](int input) { held[input] = hold(portion, input); });
+    };
+    if constexpr (kLacksRegisters && kNibbles == 2 && (TakesTwo || kInputs > 1 || !std::is_same_v<Form, Codes<4>>)) {
+      hold_all();
 #pragma nounroll
       for (int32_t row = 0; row < rows; row += kRows, chunk += kHalf * shape.packs, group += kHalf * shape.groups)
         multiply<TakesTwo>(item, part, load<TakesTwo>(chunk, group, portion), held, sums + row);
       return;
     }
     Loaded loaded = load<TakesTwo>(chunk, group, portion);
-    const Held held = hold(portion);
+    hold_all();
     const auto next = [&] {
       chunk += kHalf * shape.packs, group += kHalf * shape.groups;
       return load<TakesTwo>(chunk, group, portion);
@@ -181,26 +205,28 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
     }
   }
 
-  void run(Item item, const Adapters& adapters, const T* residual, T* y) {
+  template <class Ready> void run(Item item, const Adapters& adapters, const T* residual, T* y, Ready ready_table) {
     auto& sums =
         *sycl::ext::oneapi::group_local_memory_for_overwrite<float[kMaxParts][kMaxHeldRows + kQuad]>(item.get_group());
     const Part part(item);
-    const auto result = [&] { return Result<T>(0, item.get_local_id(1), share, residual, shape); };
+    const uint32_t lane = item.get_local_id(1), input = kInputs == 1 ? 0 : lane / kHeldRows;
+    const auto result = [&] {
+      return Result<T>(input < kInputs ? first_input + input : kMaxInputs, lane - input * kHeldRows, share, residual,
+                       shape);
+    };
     const Result<T> early = result();
     float* const own_sums = sums[part.number];
     // Each sum is cleared by the lane that then adds to it.
-    if (part.place < kQuad) unrolled<kMaxHeldRows / kQuad>([&](int v) { own_sums[v * kQuad + part.place] = 0; });
+    if (part.place < kQuad)
+      unrolled<kHeldRows / kRows>([&](int v) { own_sums[v * kRows + first_sum(part.place)] = 0; });
     with_numbers(share.halves[0].shifts, shape,
-                 [&](auto takes_two) { sweep<VALUE_OF(takes_two)>(item, part, own_sums); });
-    if (shape.is_normed) {
-      float all[kQuad] = {squares};
-      fold(item, part, all, [&](int v, float sum) { own_sums[kMaxHeldRows + v] = sum; });
-    }
+                 [&](auto takes_two) { sweep<VALUE_OF(takes_two)>(item, part, own_sums, ready_table); });
+    if (shape.is_normed) fold(item, part, squares, [&](int v, float sum) { own_sums[kMaxHeldRows + v] = sum; });
     sycl::group_barrier(item.get_group());
-    const auto place_of = [](bool half, uint32_t row) { return place(half, row); };
-    // Beside fp32 inputs, A-series has no registers to keep the early one.
-    (sizeof(T) == 2 ? early : result())
-        .template store<Width>(y, sums, place_of, kMaxHeldRows, true, part, 0, share, adapters, shape);
+    const auto place_of = [&](bool half, uint32_t row) { return input * kHeldRows + place(half, row); };
+    // Beside fp32 inputs or a second row, A-series has no registers to keep the early one.
+    (sizeof(T) == 2 && kInputs == 1 ? early : result())
+        .template store<Width>(y, sums, place_of, kMaxHeldRows + input, true, part, 0, share, adapters, shape);
   }
 };
 

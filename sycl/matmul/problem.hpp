@@ -6,7 +6,7 @@
 namespace matmul {
 
 constexpr int kMaxTokens = 128, kMatrices = 3;
-constexpr int kMaxInputs = 8;  // tokens in one launch of a vector kernel
+constexpr int kMaxInputs = 8, kFewInputs = 4;  // tokens: in a launch of a vector kernel; that do not pay for so many
 
 // A work-item multiplies up to Inputs rows of x by Rows rows of weights at a time, and Depth such batches a trip.
 template <int Inputs, int Rows, int Depth> struct Block {
@@ -56,14 +56,6 @@ template <class T> struct Matrix {
   }
 };
 
-// Moves a launch's table from its first `shifts` to local memory, and clears them all. A barrier must follow.
-template <class... Others>
-const float* take_table(Item item, const Shape& shape, const uint16_t*& shifts, Others&... others) {
-  const float* const table = local_table(item, [&](int32_t i) { return shape.widened(shifts[i]); });
-  shifts = nullptr, ((others = nullptr), ...);
-  return table;
-}
-
 // With single elements a work-group is one sub-group, whose barrier costs the CPU device nothing.
 template <int Width> void barrier(Item item) {
   if constexpr (Width == 1) {
@@ -81,6 +73,7 @@ template <class Form> int32_t chunks_of(const Shape& shape) {
 // A team's rows of weights, in two halves: neighbours in one matrix, or the same rows of W and of U. A half that would
 // pass the matrix's end moves back, and repeats rows that it then does not store.
 template <class T> struct Share {
+  Matrix<T> wholes[2];  // that the halves are in
   Matrix<T> halves[2];  // from each half's first row; the biases from the matrix's
   int32_t first_rows[2];
   int32_t last;                   // of a half's rows, which matters in a matrix that is smaller than a half
@@ -89,8 +82,8 @@ template <class T> struct Share {
   const float* table = nullptr;   // in local memory
 
   Share() = default;
-  Share(Item item, const Matrix<T>& first, const Matrix<T>& second, const Matrix<T>& third, const Shape& shape) {
-    const int32_t group = group_number(item);
+  Share(Item item, int32_t group, const Matrix<T>& first, const Matrix<T>& second, const Matrix<T>& third,
+        const Shape& shape) {
     const bool is_second = group >= shape.first_group[1], is_third = group >= shape.first_group[2];
     const auto pick = [&](int32_t a, int32_t b, int32_t c) { return is_third ? c : is_second ? b : a; };
     outputs = pick(shape.outputs[0], shape.outputs[1], shape.outputs[2]);
@@ -98,8 +91,8 @@ template <class T> struct Share {
     const int32_t own_group = group - pick(0, shape.first_group[1], shape.first_group[2]);
     first_output = (own_group * item.get_local_range(0) + item.get_local_id(0)) * count(shape);
     last = std::min(shape.half_rows, outputs) - 1;
-    halves[0] = first.unless(is_second, second).unless(is_third, third);
-    halves[1] = halves[0].unless(shape.is_gated, second);
+    halves[0] = wholes[0] = first.unless(is_second, second).unless(is_third, third);
+    halves[1] = wholes[1] = halves[0].unless(shape.is_gated, second);
     unrolled<2>([&](int half) {
       const int32_t row = std::min(first_output + (shape.is_gated ? 0 : half * shape.half_rows), outputs - 1 - last);
       first_rows[half] = row;

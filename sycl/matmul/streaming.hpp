@@ -1,6 +1,6 @@
 // The mapping for single elements, which is the CPU device's. A work-group is one sub-group, which there is one vector.
 // It readies a span of x in local memory, and runs along a row or two of each half at a time, so that
-// memory is read in order. Several rows of x take turns, and find the weights in the cache.
+// memory is read in order. Several rows of x share the unpacking, four or two at a time.
 //
 // What is the same in all lanes stays so, and only a row's end is masked: the CPU device has no masks for 8- and 16-bit
 // elements, and takes a branch for each lane.
@@ -10,16 +10,17 @@
 namespace matmul {
 
 template <class T, class Form, class Block, int Width> class Streaming {
-  static constexpr int kBits = kBitsOf<Form>, kSpan = 2048, kLeastGroup = 16, kMaxLanes = 64;
+  static constexpr int kBits = kBitsOf<Form>, kLeastGroup = 16, kMaxLanes = 64;
+  static constexpr int kInputs = Block::kInputs, kSpan = kInputs == 1 ? 2048 : 1024;
   static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kSquares = 2 * kMaxLanes;
 
   // Taking the middle code off later, and meeting a whole byte, cost bits that fp32 inputs would miss.
   static constexpr bool kFolds = sizeof(T) == 2;
-  static constexpr bool kMayBeUsual = !kHasTable<Form> && !kHasHighBits<Form>;
+  static constexpr bool kMayBeUsual = kInputs == 1 && !kHasTable<Form> && !kHasHighBits<Form>;
 
  public:
   struct Shared {
-    float inputs[kSpan], starts[kBits ? kSpan / 2 : 1];
+    float inputs[kInputs][kSpan], starts[kBits && kMayBeUsual ? kSpan / 2 : 1];
     float scales[kRows][kSpan / kLeastGroup], offsets[kRows][kSpan / kLeastGroup];  // of the span's groups
     float sums[1][kSquares + 1];
   };
@@ -55,13 +56,13 @@ template <class T, class Form, class Block, int Width> class Streaming {
   }
 
   // Returns the lane's sum of squares.
-  float ready(Shared& shared, const T* row, int32_t first, int32_t count) const {
+  float ready(Shared& shared, float* inputs, const T* row, int32_t first, int32_t count) const {
     float squares = 0;
     each(count, [&](int32_t i) {
-      const float input = shared.inputs[i] = row[first + i];
+      const float input = inputs[i] = row[first + i];
       squares = sycl::fma(input, input, squares);
     });
-    if (gain) each(count, [&](int32_t i) { shared.inputs[i] *= gain[first + i] + shape.gain_shift; });
+    if (gain) each(count, [&](int32_t i) { inputs[i] *= gain[first + i] + shape.gain_shift; });
     if (kFolds && is_usual()) fold_blocks(shared, count);
     return squares;
   }
@@ -70,7 +71,7 @@ template <class T, class Form, class Block, int Width> class Streaming {
   // bits the first input meets the whole byte, and the second, which meets its high nibble in place, makes up for it.
   void fold_blocks(Shared& shared, int32_t count) const {
     each_block(count, [&](uint32_t block, uint32_t at) {
-      float* const low = shared.inputs + block + at + lane;
+      float* const low = shared.inputs[0] + block + at + lane;
       (shared.starts + block / 2 + at)[lane] = -shape.constants.middle * (low[0] + low[16]);
       if (kBits == 4) low[16] = sycl::fma(low[16], 1.0f / 16, -low[0]);
     });
@@ -95,63 +96,102 @@ template <class T, class Form, class Block, int Width> class Streaming {
     }
   }
 
+  // Calls `body(r)` for the rows of weights within `along`, which runs along the span. The CPU has registers for four
+  // sums.
+  template <int Inputs, class Along, class Body> void in_turns(Along along, Body body) const {
+    constexpr int kTogether = std::min(kRows, 4 / Inputs);
+    unrolled<kRows / kTogether>([&](int turn) {
+      along([&](auto... where) { unrolled<kTogether>([&](int r) { body(turn * kTogether + r, where...); }); });
+    });
+  }
+
   // Adds the products of the span that starts at column `first` with each half's rows from `row`.
-  template <bool IsUsual>
-  void multiply(Shared& shared, float (&sums)[kRows], int32_t row, int32_t first, int32_t count) const {
+  template <bool IsUsual, int Inputs>
+  void multiply(Shared& shared, float (&sums)[Inputs][kRows], int32_t row, int32_t first, int32_t count) const {
     const int64_t start = first * (kHasHighBits<Form> ? 4 : kBits ? kBits : 8 * int64_t(sizeof(T))) / 8;
     const uint8_t* weights[kRows];
     unrolled<kRows>(
         [&](int r) { weights[r] = share.halves[r / kHalf].weights + row_of(row, r) * shape.row_bytes + start; });
     if constexpr (kBits == 0) {
-      each(count, [&](int32_t i) {
-        unrolled<kRows>([&](int r) {
-          sums[r] = sycl::fma(float(reinterpret_cast<const T*>(weights[r])[i]), shared.inputs[i], sums[r]);
-        });
-      });
+      in_turns<Inputs>(
+          [&](auto body) { each(count, body); },
+          [&](int r, int32_t i) {
+            const float weight = reinterpret_cast<const T*>(weights[r])[i];
+            unrolled<Inputs>([&](int t) { sums[t][r] = sycl::fma(weight, shared.inputs[t][i], sums[t][r]); });
+          });
     } else {
       const auto group_of = [&](int32_t column) { return shape.group_size.divide(first + column).quotient; };
       const int32_t first_group = group_of(0);
       ready_groups<IsUsual>(shared, row, first_group, group_of(count - 1) + 1 - first_group);
-      each_block(count, [&](uint32_t block, uint32_t at) {
-        unrolled<kRows>([&](int r) {
-          const auto byte = [&](int side) -> int32_t {
-            return (weights[r] + (kBits == 8 ? block + 16 * side : block / 2) + at)[lane];
+      const auto add = [&](int r, uint32_t block, uint32_t at) {
+        const auto byte = [&](int side) -> int32_t {
+          return (weights[r] + (kBits == 8 ? block + 16 * side : block / 2) + at)[lane];
+        };
+        const auto input = [&](int side, int t = 0) { return (shared.inputs[t] + block + 16 * side + at)[lane]; };
+        float& sum = sums[0][r];
+        if constexpr (IsUsual && !kFolds) {
+          const auto code = [&](int side) {
+            return float((kBits == 8 ? byte(side)
+                          : side     ? byte(0) >> 4
+                                     : byte(0) & ~shape.high_nibble) -
+                         (1 << kBits) / 2);
           };
-          const auto input = [&](int side) { return (shared.inputs + block + 16 * side + at)[lane]; };
-          if constexpr (IsUsual && !kFolds) {
-            const auto code = [&](int side) {
-              return float((kBits == 8 ? byte(side)
-                            : side     ? byte(0) >> 4
-                                       : byte(0) & ~shape.high_nibble) -
-                           (1 << kBits) / 2);
-            };
-            sums[r] = sycl::fma(sycl::fma(code(0), input(0), code(1) * input(1)),
-                                shared.scales[r][group_of(block) - first_group], sums[r]);
-          } else if constexpr (IsUsual) {
-            const float low = sycl::fma(float(byte(0)), input(0), (shared.starts + block / 2 + at)[lane]);
-            const float both = sycl::fma(float(kBits == 8 ? byte(1) : byte(0) & shape.high_nibble), input(1), low);
-            sums[r] = sycl::fma(both, shared.scales[r][group_of(block) - first_group], sums[r]);
-          } else {
-            unrolled<2>([&](int side) {
-              const int32_t group = group_of(block + 16 * side) - first_group;
-              int32_t code = kBits == 8 ? byte(side) : side ? byte(0) >> 4 : byte(0) & 15;
-              if constexpr (kHasHighBits<Form>) {  // a half block's are in one word, which all lanes share
-                const HighBits high{kBits - 4};
-                const auto* const words = reinterpret_cast<const uint32_t*>(weights[r] - start + shape.length / 2);
-                code |= high.of(16 * side + at + lane, words[high.word((first + block) / 4 + 4 * side)]);
-              }
-              const float value = kHasTable<Form> ? share.table[code] : code;
-              const float weight = sycl::fma(value, shared.scales[r][group], shared.offsets[r][group]);
-              sums[r] = sycl::fma(weight, input(side), sums[r]);
-            });
-          }
-        });
-      });
+          sum = sycl::fma(sycl::fma(code(0), input(0), code(1) * input(1)),
+                          shared.scales[r][group_of(block) - first_group], sum);
+        } else if constexpr (IsUsual) {
+          const float low = sycl::fma(float(byte(0)), input(0), (shared.starts + block / 2 + at)[lane]);
+          const float both = sycl::fma(float(kBits == 8 ? byte(1) : byte(0) & shape.high_nibble), input(1), low);
+          sum = sycl::fma(both, shared.scales[r][group_of(block) - first_group], sum);
+        } else {
+          unrolled<2>([&](int side) {
+            const int32_t group = group_of(block + 16 * side) - first_group;
+            int32_t code = kBits == 8 ? byte(side) : side ? byte(0) >> 4 : byte(0) & ~shape.high_nibble;
+            if constexpr (kHasHighBits<Form>) {  // a half block's are in one word, which all lanes share
+              const HighBits high{kBits - 4};
+              const auto* const words = reinterpret_cast<const uint32_t*>(weights[r] - start + shape.length / 2);
+              code |= high.of(16 * side + at + lane, words[high.word((first + block) / 4 + 4 * side)]);
+            }
+            const float value = kHasTable<Form> ? share.table[code] : code;
+            const float weight = sycl::fma(value, shared.scales[r][group], shared.offsets[r][group]);
+            unrolled<Inputs>([&](int t) { sums[t][r] = sycl::fma(weight, input(side, t), sums[t][r]); });
+          });
+        }
+      };
+      in_turns<Inputs>([&](auto body) { each_block(count, body); }, add);
       sycl::group_barrier(sub_group);
     }
   }
 
+  // Returns how many rows of x it took, from `first`. One past the last repeats it.
+  template <int Inputs>
+  int32_t finish(Item item, Shared& shared, int32_t first, const Adapters& adapters, const T* residual, T* y) const {
+    const T* inputs[Inputs];
+    unrolled<Inputs>(
+        [&](int t) { inputs[t] = x + std::min(first + t, shape.inputs - 1) * shape.x_bytes / uint32_t(sizeof(T)); });
+    Totals totals[Inputs] = {};
+    sum_up(shared, inputs, totals);
+#pragma nounroll
+    for (int32_t input = first; input < std::min(first + Inputs, shape.inputs); ++input) {
+      unrolled<2>([&](int half) { shared.sums[0][half * kMaxLanes + lane] = totals[0].products[half]; });
+      if (lane == 0) shared.sums[0][kSquares] = totals[0].squares;
+      unrolled<Inputs - 1>([&](int t) { totals[t] = totals[t + 1]; });
+      sycl::group_barrier(sub_group);
+      for (int32_t start = 0; start < share.count(shape); start += lanes) {
+        const auto place = [](bool half, int32_t row) { return half * kMaxLanes + row; };
+        Result<T>(input, start + lane, share, residual, shape)
+            .template store<1>(y, shared.sums, place, kSquares, true, Part(item), 0, share, adapters, shape);
+      }
+      sycl::group_barrier(sub_group);
+    }
+    return Inputs;
+  }
+
  public:
+  // Of a row of x: its products with each half's row of the lane's number, and its sum of squares.
+  struct Totals {
+    float products[2], squares;
+  };
+
   Streaming(Item item, const Share<T>& share, const T* x, const T* gain, const Shape& shape)
       : share(share),
         shape(shape),
@@ -161,42 +201,35 @@ template <class T, class Form, class Block, int Width> class Streaming {
         lane(item.get_local_id(1)),
         lanes(sub_group.get_max_local_range()[0]) {}
 
-  // Adds to `own` the products of one row of x with each half's row of the lane's number. Returns x's sum of squares.
-  float sum_up(Shared& shared, const T* inputs, float (&own)[2]) const {
-    float squares = 0;
+  template <int Inputs> void sum_up(Shared& shared, const T* const (&inputs)[Inputs], Totals (&totals)[Inputs]) const {
     for (int32_t first = 0; first < shape.length; first += kSpan) {
       const int32_t count = std::min(int(kSpan), shape.length - first);
-      squares += ready(shared, inputs, first, count);
+      unrolled<Inputs>([&](int t) { totals[t].squares += ready(shared, shared.inputs[t], inputs[t], first, count); });
       sycl::group_barrier(sub_group);
       for (int32_t row = 0; row < lanes / kHalf && row <= share.last; ++row) {
-        float sums[kRows] = {};
+        float sums[Inputs][kRows] = {};
         is_usual() ? multiply<kMayBeUsual>(shared, sums, row, first, count)
                    : multiply<false>(shared, sums, row, first, count);
-        unrolled<kRows>([&](int r) {
-          const float sum = total(sums[r]);
-          own[r / kHalf] += lane == place_of(row, r) ? sum : 0.0f;
+        unrolled<Inputs * kRows>([&](int i) {
+          const int t = i / kRows, r = i % kRows;
+          const float sum = total(sums[t][r]);
+          totals[t].products[r / kHalf] += lane == place_of(row, r) ? sum : 0.0f;
         });
       }
       sycl::group_barrier(sub_group);
     }
-    return total(squares);
+    unrolled<Inputs>([&](int t) { totals[t].squares = total(totals[t].squares); });
   }
 
-  void run(Item item, const Adapters& adapters, const T* residual, T* y) {
+  void run(Item item, const Adapters& adapters, const T* residual, T* y) const {
     auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group());
-    const Part part(item);
-    for (int32_t input = 0; input < shape.inputs; ++input) {
-      float own[2] = {};
-      const float squares = sum_up(shared, x + input * shape.x_bytes / uint32_t(sizeof(T)), own);
-      unrolled<2>([&](int half) { shared.sums[0][half * kMaxLanes + lane] = own[half]; });
-      if (lane == 0) shared.sums[0][kSquares] = squares;
-      sycl::group_barrier(sub_group);
-      for (int32_t start = 0; start < share.count(shape); start += lanes) {
-        const auto place = [](bool half, int32_t row) { return half * kMaxLanes + row; };
-        Result<T>(input, start + lane, share, residual, shape)
-            .template store<1>(y, shared.sums, place, kSquares, true, part, 0, share, adapters, shape);
+    if constexpr (kInputs == 1) {
+      finish<1>(item, shared, 0, adapters, residual, y);
+    } else {
+      for (int32_t first = 0; first < shape.inputs;) {
+        first += shape.inputs - first > 2 ? finish<kInputs>(item, shared, first, adapters, residual, y)
+                                          : finish<2>(item, shared, first, adapters, residual, y);
       }
-      sycl::group_barrier(sub_group);
     }
   }
 };

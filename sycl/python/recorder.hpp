@@ -22,7 +22,7 @@ class Recorder {
     Recorded call{old.first, 0, {}};
     {
       WithoutGil released;  // building a kernel takes a while
-      Collector collector(*this, arguments, old.scratch, call.scratch, released);
+      Collector collector(*this, arguments, largest_, call.scratch, released);
       entry.call(collector, arguments.values);
       call.count = collector.launches.size();
       sequence_->splice(old.first, old.count, std::move(collector.launches));
@@ -30,6 +30,8 @@ class Recorder {
     if (call.count != old.count) {
       for (size_t later = number + 1; later < calls_.size(); ++later) calls_[later].first += call.count - old.count;
     }
+    largest_.resize(std::max(largest_.size(), call.scratch.size()));
+    for (size_t i = 0; i < call.scratch.size(); ++i) largest_[i] = another(call.scratch[i]);
     (number < calls_.size() ? calls_[number] : calls_.emplace_back()) = std::move(call);
   }
 
@@ -56,6 +58,10 @@ class Recorder {
     size_t first, count;  // of its launches
     std::vector<Scratch> scratch;
   };
+
+  static Scratch another(const Scratch& scratch) {
+    return {Object(Py_NewRef(scratch.tensor.get())), scratch.data, scratch.bytes};
+  }
 
   // Made and ended under the GIL.
   struct Turn {
@@ -87,12 +93,12 @@ class Recorder {
     void prepare(void*, int64_t) const override {}
 
    private:
-    // Takes over the replaced call's scratch where that is large enough: a queued replay is done with it by then.
+    // Takes another call's scratch where that is large enough: calls and replays run one after another.
     void* allocate(int64_t bytes) override {
       const Scratch* const old = scratch_.size() < old_.size() ? &old_[scratch_.size()] : nullptr;
       return released_.with_gil([&] {
         if (!old || old->bytes < bytes) return scratch_.emplace_back(arguments_.allocate(bytes)).data;
-        return scratch_.emplace_back(Scratch{Object(Py_NewRef(old->tensor.get())), old->data, old->bytes}).data;
+        return scratch_.emplace_back(another(*old)).data;
       });
     }
 
@@ -106,6 +112,7 @@ class Recorder {
   Fault own_fault_{};
   Fault* const fault_;
   std::vector<Recorded> calls_;
+  std::vector<Scratch> largest_;  // of the calls' first scratch, their second, and so on
   std::unique_ptr<Sequence> sequence_;
   const pid_t process_ = getpid();
   bool is_busy_ = false;

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.decode.test_matmul import matrix
+from tests.decode.test_matmul import launching, matrix, operand_error
 from tests.support import as_gpu, each_float, same_bits
 from tests.weights.support import each_other_form
 from xpu_ops.ops.expert_matmul import Choice, ExpertGate, Router, SharedExpert, Stack
@@ -25,7 +25,7 @@ def exactly(tensor):
     return tensor.cpu().double()
 
 
-def stacked(experts, rows, length, dtype, device, is_transposed=False, **form):
+def stacked(experts, rows, length, dtype, device, is_transposed=False, on_units=False, **form):
     """A random stack, and its weights [E, N, K] and biases [E, N] in float64."""
     flat, exact = matrix(experts * rows, length, dtype, device, **form)
     planes = [None if plane is None else plane.unflatten(0, (experts, rows)) for plane in flat[:5]]
@@ -54,11 +54,12 @@ def strided(tokens, columns, dtype, device, gap=8):
     return torch.randn(tokens, columns + gap).to(device, dtype)[:, :columns]
 
 
-def assert_close(got, exact, terms, bits):
+def assert_close(got, exact, terms, bits, rounding=0):
     """One rounding of the result, and fp32's error on the terms: with 16 bits of it where codes keep their excess."""
     precision = 2**-17 if bits and got.dtype != torch.float32 else 2**-22
     assert got.shape == exact.shape
-    assert ((exactly(got) - exact).abs() <= torch.finfo(got.dtype).eps * exact.abs() + precision * terms + 1e-7).all()
+    allowed = torch.finfo(got.dtype).eps * exact.abs() + precision * terms + rounding + 1e-7
+    assert ((exactly(got) - exact).abs() <= allowed).all()
 
 
 def gated(gate, g, u):
@@ -70,7 +71,19 @@ def gated(gate, g, u):
     return g * (u.clamp(-gate.limit, gate.limit) + gate.up_shift) if gate.is_gated else g
 
 
-def check_up(sizes, dtype, device, gate=SILU, choice=None, *, shared=False, normed=False, is_transposed=False, **form):
+def check_up(
+    sizes,
+    dtype,
+    device,
+    gate=SILU,
+    choice=None,
+    *,
+    shared=False,
+    normed=False,
+    is_transposed=False,
+    on_units=False,
+    **form,
+):
     """Without a choice, the launch has a router."""
     tokens, chosen, experts, inner, length = sizes
     stack, weights, biases = stacked(experts, inner * (1 + gate.is_gated), length, dtype, device, is_transposed, **form)
@@ -82,7 +95,8 @@ def check_up(sizes, dtype, device, gate=SILU, choice=None, *, shared=False, norm
     choice = choice or blank_choice(tokens, chosen, device)
     norm = FusedNorm(torch.randn(length).to(device, dtype), 1e-5, 1.0) if normed else None
     memory = torch.full((tokens + 2, chosen + shared, inner), torch.nan, dtype=dtype, device=device)
-    devices.launch("experts_up", x, memory[1:-1], stack, choice, router, gate, norm, tuple(m for m, _ in extra), False)
+    launch = launching(on_units * (3 + bool(router)))
+    launch("experts_up", x, memory[1:-1], stack, choice, router, gate, norm, tuple(m for m, _ in extra), on_units)
     if router:
         assert_chosen(router, choice)
 
@@ -95,12 +109,15 @@ def check_up(sizes, dtype, device, gate=SILU, choice=None, *, shared=False, norm
     if shared:
         exact = torch.cat([exact, gated(gate, linear(n, *extra[0]), linear(n, *extra[-1]))[:, None]], 1)
     terms = (n.abs() @ weights.abs().mT).max() + biases.abs().max() + 1
-    assert_close(memory[1:-1], exact, terms**2, stack.weights.bits)
+    rounding = operand_error(n, weights, x, normed, stack.weights.bits) * on_units * (rows.abs().max() + 2)
+    assert_close(memory[1:-1], exact, terms**2, stack.weights.bits, rounding)
     assert memory[0].isnan().all() and memory[-1].isnan().all()
     return memory[1:-1]
 
 
-def check_down(sizes, dtype, device, choice=None, *, shared=False, normed=False, is_transposed=False, **form):
+def check_down(
+    sizes, dtype, device, choice=None, *, shared=False, normed=False, is_transposed=False, on_units=False, **form
+):
     """`normed` stands for the rest of what is optional: the residual, the scale and the shared expert's gate."""
     tokens, chosen, experts, outputs, length = sizes
     stack, weights, biases = stacked(experts, outputs, length, dtype, device, is_transposed, **form)
@@ -110,7 +127,7 @@ def check_down(sizes, dtype, device, choice=None, *, shared=False, normed=False,
     expert = SharedExpert(extra[0], strided(tokens, 1, dtype, device, 2) if normed else None) if shared else None
     residual, scale = (strided(tokens, outputs, dtype, device, 1), 0.22) if normed else (None, 1.0)
     memory = torch.full((tokens + 1, outputs + 3), torch.nan, dtype=dtype, device=device)
-    devices.launch("experts_down", h, memory[:-1, :-3], stack, choice, expert, scale, residual, False)
+    launching(3 * on_units)("experts_down", h, memory[:-1, :-3], stack, choice, expert, scale, residual, on_units)
 
     indices, inputs = choice.indices.cpu().long(), exactly(h)
     exists = (indices >= 0) & (indices < experts)
@@ -120,7 +137,8 @@ def check_down(sizes, dtype, device, choice=None, *, shared=False, normed=False,
         exact += linear(inputs[:, -1], *extra) * (exactly(expert.gate).sigmoid() if normed else 1)
     exact = scale * exact + (exactly(residual) if normed else 0)
     terms = (inputs.abs().sum(1) @ weights.abs().mT).max() + biases.abs().max() * chosen
-    assert_close(memory[:-1, :-3], exact, terms, stack.weights.bits)
+    rounding = operand_error(inputs.norm(dim=1), weights, h, False, stack.weights.bits) * on_units
+    assert_close(memory[:-1, :-3], exact, terms, stack.weights.bits, rounding)
     assert memory[-1].isnan().all() and memory[:, -3:].isnan().all()
     return memory[:-1, :-3]
 

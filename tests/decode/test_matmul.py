@@ -10,6 +10,7 @@ from tests.weights.support import each_other_form, packed_with_values, random_ta
 from xpu_ops.ops.fused_linear import fused_linear
 from xpu_ops.ops.matmul import Adapter, Epilogue, FusedNorm, Weights, matmul
 from xpu_ops.runtime import devices
+from xpu_ops.runtime.recording import Recording
 from xpu_ops.tools import formulas
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
@@ -50,7 +51,38 @@ def added_to(weights):
     return added
 
 
-def check(made, rows, dtype, device, *, normed=False, activation="", scale=1.0, cap=0.0, residual=False, x=None):
+def launching(count):
+    """Like `devices.launch`. With a count, a call must start that many kernels, which tells the matrix units' apart."""
+
+    def launch(entry, first, *arguments):
+        recording = Recording(first.device)
+        recording.add(entry, first, *arguments)
+        assert recording.launches == count
+        recording.replay()
+
+    return launch if count else devices.launch
+
+
+def operand_error(x, weights, like, is_normed, bits):
+    """What it costs that matrix units take a normed x, and on NVIDIA the weights, in 16 bits: about 7 deviations."""
+    rounds = is_normed or (bits and like.is_cuda)
+    return 2.5 * torch.finfo(like.dtype).eps * (x.square() @ weights.square().mT).max().sqrt() if rounds else 0
+
+
+def check(
+    made,
+    rows,
+    dtype,
+    device,
+    *,
+    normed=False,
+    activation="",
+    scale=1.0,
+    cap=0.0,
+    residual=False,
+    x=None,
+    on_units=False,
+):
     matrices, weights = zip(*made, strict=True)
     length = weights[0].shape[1]
     x = torch.randn(rows, length).to(device, dtype) if x is None else x
@@ -60,6 +92,8 @@ def check(made, rows, dtype, device, *, normed=False, activation="", scale=1.0, 
         exact = formulas.rms_norm(exact, norm.gain.cpu().double(), norm.eps, "gemma")
     terms = max((exact.abs() @ weight.abs().T).max() for weight in weights)
     parts = [exact @ w.T + added_to(m) for m, w in made]
+    rounding = operand_error(exact, torch.cat(weights), x, normed, matrices[0].bits) * on_units
+    rounding *= torch.cat(parts, 1).abs().max() + 1 if activation else 1
     exact = scale * (formulas.glu(*parts, activation) if activation else torch.cat(parts, 1))
     exact = cap * torch.tanh(exact / cap) if cap else exact
     added = torch.randn(exact.shape).to(device, dtype) if residual else None
@@ -67,18 +101,19 @@ def check(made, rows, dtype, device, *, normed=False, activation="", scale=1.0, 
 
     memory = torch.full((rows + 1, exact.shape[1] + 3), torch.nan, dtype=dtype, device=device)
     y = memory[:rows, :-3]
-    matmul(devices.launch, x, matrices, y, norm, Epilogue(activation, bool(activation), scale, cap, added))
+    epilogue = Epilogue(activation, bool(activation), scale, cap, added)
+    matmul(launching(2 * on_units), x, matrices, y, norm, epilogue, on_units)
     # One rounding of the result, and fp32's error on the terms: with 16 bits of it where codes keep their excess.
     precision = 2**-17 if matrices[0].bits and dtype != torch.float32 else 2**-22
     allowed = torch.finfo(dtype).eps * exact.abs() + precision * terms * (terms if activation else 1) + 1e-7
-    assert ((y.cpu().double() - exact).abs() <= allowed).all()
+    assert ((y.cpu().double() - exact).abs() <= allowed + rounding).all()
     assert memory[rows].isnan().all() and memory[:, -3:].isnan().all()
     return y
 
 
 @each_float
 @pytest.mark.parametrize("bits", [0, 4, 8])
-@pytest.mark.parametrize("rows", [1, 8])
+@pytest.mark.parametrize("rows", [1, 2, 11])
 def test_each_kernel(rows, bits, dtype, device, mapping):
     qkv = [matrix(n, 2400, dtype, device, bits, bias=True) for n in (40, 9, 3)]
     check(qkv, rows, dtype, device, normed=True)
@@ -131,7 +166,7 @@ def test_any_dense_shape(device, mapping, rows, outputs, length, stretch, activa
 
 
 @given(
-    rows=st.sampled_from([1, 1, 2, 5, 8]),
+    rows=st.sampled_from([1, 1, 2, 3, 4, 5, 8, 128]),
     bits=st.sampled_from([4, 8]),
     group=st.sampled_from([16, 32, 48, 128, 0]),
     blocks=st.integers(1, 12),
@@ -147,7 +182,7 @@ def test_any_low_bit_form(device, mapping, rows, bits, group, blocks, shift, sca
 
 @each_float
 @pytest.mark.parametrize("bits", [0, 4, 8])
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, 3, 10])
 def test_adapters(rows, bits, dtype, device, mapping):
     q, k, v, gate, up = (matrix(n, 320, dtype, device, bits, bias=n % 2) for n in (40, 9, 5, 19, 19))
     qkv = [adapted(q, rows, 16, torch.float32), k, adapted(v, rows, 37, dtype)]

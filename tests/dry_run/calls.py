@@ -79,7 +79,7 @@ def dequantize():
 
 
 def matmuls():
-    for dtype, rows, length, coding in itertools.product(FLOATS, (1, 5), (2 * WIDE, 1 << 16), (None, *CODINGS)):
+    for dtype, rows, length, coding in itertools.product(FLOATS, (1, 2, 5), (2 * WIDE, 1 << 16), (None, *CODINGS)):
         x, y = torch.ones(rows, length, dtype=dtype), torch.empty(rows, 8, dtype=dtype)
         matrix = coded((8,), length, *coding) if coding else Weights(torch.ones(8, length, dtype=dtype))
         matmul(devices.launch, x, [matrix], y)
@@ -126,6 +126,8 @@ def everything(device):
     rope(), rms_norm(), glu(), tvd(), dequantize(), matmuls(), attention(), rowwise(), row_program(), sample()
     recurrent_steps(), recurrent_calls.everything(CPU)
     kernels_calls.everything(device), weights_calls.everything(device)
+    if device.has_matrix_units:
+        kernels_calls.on_matrix_units()
     embedding((*FLOATS, torch.float64) if device.has_fp64 else FLOATS)
     device.is_gpu = False  # a GPU seldom or never takes these ops' narrow kernels, but they are shipped
     try:

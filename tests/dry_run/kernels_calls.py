@@ -1,4 +1,4 @@
-"""Calls that launch each kernel of the experts and of the thin matmul. Nothing here may read a result."""
+"""Calls that launch each kernel of the experts, the matrix units and the thin matmul. None may read a result."""
 
 import itertools
 
@@ -11,14 +11,20 @@ from xpu_ops.ops.matmul import Weights
 from xpu_ops.runtime import devices
 
 
-def experts():
-    choice = Choice(torch.zeros(1, 2, dtype=torch.int32), torch.ones(1, 2))
-    for dtype, coding in itertools.product(FLOATS, ("dense", "transposed", *CODINGS)):
+def experts(dtypes=FLOATS, on_units=False):
+    choice = Choice(torch.zeros(2, 2, dtype=torch.int32), torch.ones(2, 2))
+    for dtype, coding in itertools.product(dtypes, ("dense", "transposed", *CODINGS)):
         weights = coded((3, 128), 128, *coding) if coding in CODINGS else Weights(torch.ones(3, 128, 128, dtype=dtype))
-        x, h = torch.ones(1, 128, dtype=dtype), torch.ones(1, 2, 128, dtype=dtype)
+        x, h = torch.ones(2, 128, dtype=dtype), torch.ones(2, 2, 128, dtype=dtype)
         stack = Stack(weights, coding == "transposed")
-        devices.launch("experts_up", x, h, stack, choice, Router(x[:, :3]), ExpertGate("silu", False), None, (), False)
-        devices.launch("experts_down", h, x, stack, choice, None, 1.0, None, False)
+        devices.launch(
+            "experts_up", x, h, stack, choice, Router(x[:, :3]), ExpertGate("silu", False), None, (), on_units
+        )
+        devices.launch("experts_down", h, x, stack, choice, None, 1.0, None, on_units)
+
+
+def on_matrix_units():
+    experts((torch.bfloat16, torch.float16), on_units=True)
 
 
 def thin_matmuls():

@@ -5,6 +5,7 @@ import ctypes
 import os
 import re
 import shutil
+import warnings
 from types import SimpleNamespace
 from unittest import mock
 
@@ -17,8 +18,10 @@ from scripts.builder.images import write_checksums
 from scripts.builder.spirv import Module
 from tests.card import Card
 from tests.dry_run import calls
+from tests.dry_run.weights_calls import coded
 from tests.support import CPU, count_launches
 from xpu_ops.decode import plan
+from xpu_ops.ops.low_bit import low_bit_linear
 from xpu_ops.runtime import devices, sycl
 from xpu_ops.runtime.library import IMAGES, kernels
 from xpu_ops.runtime.recording import Recording
@@ -57,8 +60,13 @@ def dispatched(capfd, card):
 
 
 def left_out(card, symbols):
-    shipped, symbols = audit_intel.find_kernels(IMAGES), set(symbols)
-    return "\n".join(k.name for k in shipped if k.symbol not in symbols and (card.device.has_fp64 or not k.is_fp64))
+    """Of the kernels for this card. It must have got no other."""
+    target = audit_intel.Target(FAMILY, card.device.sub_group, card.device.has_fp64)
+    is_for_units = re.compile(r"units::|experts::(Route|Ending)").match
+    shipped = [k for k in audit_intel.find_kernels(IMAGES) if k.suits(target)]
+    shipped = [k for k in shipped if card.device.has_matrix_units or not is_for_units(k.name)]
+    assert set(symbols) <= {k.symbol for k in shipped}
+    return "\n".join(k.name for k in shipped if k.symbol not in symbols)
 
 
 def test_the_adapter_is_the_one_asked_for(card, runtime):
@@ -70,8 +78,20 @@ def test_the_adapter_is_the_one_asked_for(card, runtime):
 def test_the_opener_reads_the_device(card):
     device = card.device
     assert card.asked == {1} and device.is_gpu and not device.is_synchronous and b"Intel" in device.name
-    assert (device.sub_group, device.has_fp64) == (8 if FAMILY in ("dg2", "mtl") else 16, FAMILY != "dg2")
+    assert (device.sub_group, device.has_fp64) == (8 if FAMILY in ("dg2", "mtl", "arl") else 16, FAMILY != "dg2")
     assert device.max_group >= 512 and device.resident_items > 0
+    assert device.has_matrix_units == (FAMILY not in ("mtl", "arl"))
+
+
+def test_only_a_gpu_with_matrix_units_gets_their_kernel_and_then_must_pass_its_first_use(card, dispatched):
+    """This driver computes nothing, so the comparison fails."""
+    weights, x = coded((8,), 64, 4, False), torch.ones(3, 64).bfloat16()
+    with mock.patch.object(card, "device", card.open()), card.serving(), warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        low_bit_linear(x, *weights[:4], None, None, 4)
+        symbols = dispatched()
+    assert any("Dpas" in symbol for symbol in symbols) == card.device.has_matrix_units == bool(said)
+    assert "Matmul" in symbols[-1] and all("results differ" in str(each.message) for each in said)
 
 
 def test_the_build_option_reaches_the_driver(card):

@@ -9,6 +9,8 @@ from scripts.builder.toolchain import BuildError
 from scripts.intel_driver import Driver, find_driver
 from tests.support import ROOT
 
+ON_DRIVER = ("-m", "pytest", "--quiet", "--device=cpu", "--show-capture=no", "--tb=short", "tests/dry_run/on_driver.py")
+
 
 @pytest.fixture(scope="module")
 def driver(runtime):
@@ -34,10 +36,13 @@ def run_on(driver, family, *arguments, **settings):
     [("bmg", "v2"), ("dg2", "v1"), slow("lnl", "v2"), slow("ptl", "v2"), slow("mtl", "v1"), slow("pvc", "v1")],
 )
 def test_the_driver_takes_every_launch(driver, family, adapter):
-    tests = ("-m", "pytest", "--quiet", "--device=cpu", "--show-capture=no", "--tb=short", "tests/dry_run/on_driver.py")
-    run_on(
-        driver, family, *tests, SYCL_UR_USE_LEVEL_ZERO_V2=str(int(adapter == "v2")), PrintKernelDispatchParameters="1"
-    )
+    version = str(int(adapter == "v2"))
+    run_on(driver, family, *ON_DRIVER, SYCL_UR_USE_LEVEL_ZERO_V2=version, PrintKernelDispatchParameters="1")
+
+
+@pytest.mark.parametrize("family", ["mtl", "arl"])
+def test_a_gpu_without_matrix_units_is_not_handed_their_kernels(driver, family):
+    run_on(driver, family, *ON_DRIVER, "-k", "opener or matrix_units", PrintKernelDispatchParameters="1")
 
 
 WITHOUT_COMPILER = """

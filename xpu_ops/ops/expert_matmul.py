@@ -1,11 +1,13 @@
 """The records of a decode step's two launches over a stack of experts. sycl/kernels/experts.cpp reads them by name.
 
-    launch("experts_up", x, h, stack, choice, router, gate, norm, shared)
-    launch("experts_down", h, y, stack, choice, shared_expert, scale, residual)
+    launch("experts_up", x, h, stack, choice, router, gate, norm, shared, on_units)
+    launch("experts_down", h, y, stack, choice, shared_expert, scale, residual, on_units)
 
 `x` is [tokens, K], and `h` is contiguous [tokens, k, I], or [tokens, k + 1, I] with a shared expert. `shared` holds
 that expert's gate and up, or an ungated one's one matrix, or nothing. They are stored as the stack is, but never
 transposed. The router, the norm, the shared expert and the residual may be None.
+
+With `on_units`, which `matrix_units.serve` decides, enough tokens are sorted by expert and take several launches.
 """
 
 import math

@@ -28,7 +28,7 @@ from .low_bit import (
     piece_bytes,
     save_matrix,
 )
-from .matmul import VECTOR_TOKENS
+from .matmul import MAX_TOKENS, VECTOR_TOKENS
 from .operator import Launch, define
 
 # Of dequantised weights. Each band reads all of x again: on an H100, half as much is 10% slower, no limit 5% faster.
@@ -81,16 +81,16 @@ def _counts(experts: Tensor, count: int) -> list[int]:
 
 
 def _each_chosen(
-    launch: Launch, counts: list[int], planes: Planes, coding: Coding, like: Tensor
+    launch: Launch, counts: list[int], planes: Planes, coding: Coding, like: Tensor, few: int = VECTOR_TOKENS
 ) -> Iterator[tuple[int, Tensor | None]]:
     """Each expert that has tokens, with its matrix as [K, N] in `like`'s dtype. A later one overwrites it.
 
     Several share a launch, as the host's time for each expert is what limits this path on a GPU. The matrix is None
-    for an expert with so few tokens that the codes serve as they are, and for one that is larger than a piece.
+    for an expert with so `few` tokens that its codes serve as they are, and for one that is larger than a piece.
     """
     rows, columns = planes[0].shape[1], coding.columns(planes[0])
     step = piece_bytes(like) // (rows * columns * like.element_size())
-    busy = [expert for expert, tokens in enumerate(counts) if step and tokens > VECTOR_TOKENS]
+    busy = [expert for expert, tokens in enumerate(counts) if step and tokens > few]
     if busy:
         ids = torch.tensor(busy, device=like.device)[:, None] * rows + torch.arange(rows, device=like.device)
         buffer = like.new_empty((min(step, len(busy)), rows, columns))
@@ -98,7 +98,7 @@ def _each_chosen(
         for first in range(0, len(busy), step):
             launch("dequantize", *flat, ids[first : first + step], buffer[: len(busy) - first], *coding)
             yield from zip(busy[first : first + step], matrices, strict=False)
-    yield from ((expert, None) for expert, tokens in enumerate(counts) if tokens and (not step or tokens <= VECTOR_TOKENS))
+    yield from ((expert, None) for expert, tokens in enumerate(counts) if tokens and (not step or tokens <= few))
 
 
 def _bands(
@@ -154,7 +154,8 @@ def _linear(
     if not _is_grouped(x, codes):
         counts = _counts(experts, count)
         xs, ys = x.split(counts), y.split(counts)
-        for e, matrix in _each_chosen(launch, counts, planes, coding, x):
+        few = MAX_TOKENS if coding.is_on_units(x) else VECTOR_TOKENS
+        for e, matrix in _each_chosen(launch, counts, planes, coding, x, few):
             if matrix is None:
                 multiply(launch, xs[e], _of_expert(planes, e), None if bias is None else bias[e], coding, ys[e])
             elif bias is None:

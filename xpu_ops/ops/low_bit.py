@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..runtime.library import kernels
+from . import matrix_units
 from .checks import FLOATS, INDICES, check_rows, check_tensor, shape_error
-from .matmul import VECTOR_TOKENS, Weights, matmul
+from .matmul import MAX_TOKENS, VECTOR_TOKENS, Weights, matmul
 from .operator import Launch, define
 
 BITS = (4, 8)  # of the codes that fit any shape, and so of those that we quantise to
@@ -35,6 +36,9 @@ class Coding(NamedTuple):
 
     def columns(self, codes: Tensor) -> int:
         return codes.shape[-1] * 8 // self.bits
+
+    def is_on_units(self, x: Tensor) -> bool:
+        return matrix_units.serve(x.device, x.dtype, self.bits, self.table is not None)
 
     def dense(self) -> "Coding":
         return self if self.table is None else Coding(self.bits, self.table.contiguous())
@@ -152,8 +156,10 @@ def _linear(
 
 def multiply(launch: Launch, x: Tensor, planes: Planes, bias: Tensor | None, coding: Coding, y: Tensor) -> None:
     """y [tokens, N] = x [tokens, K] @ matrix.T + bias"""
-    if x.shape[0] <= VECTOR_TOKENS:
-        matmul(launch, x.contiguous(), [Weights._make((*planes, bias, coding.bits, None, coding.table))], y)
+    on_units = 1 < len(x) <= MAX_TOKENS and coding.is_on_units(x)
+    if on_units or len(x) <= VECTOR_TOKENS:
+        weights = Weights._make((*planes, bias, coding.bits, None, coding.table))
+        matmul(launch, x.contiguous(), [weights], y, on_units=on_units)
         return
     for part, piece in _pieces(launch, planes, coding, x):
         if bias is None:

@@ -1,4 +1,4 @@
-"""Matmuls of a few tokens, with what comes before and after them in the same launch.
+"""Matmuls of up to 128 tokens, with what comes before and after them.
 
 The records are those of sycl/kernels/matmul.cpp and sycl/matmul/weights.hpp, which read their fields by name.
 """
@@ -71,7 +71,10 @@ def matmul(
     epilogue: Epilogue | None = None,
     on_units: bool = False,
 ) -> Any:
-    """Writes the products of `x` [tokens, K] with up to three matrices, which are stored alike, side by side to `y`."""
+    """Writes the products of `x` [tokens, K] with up to three matrices, which are stored alike, side by side to `y`.
+
+    `on_units` is what `matrix_units.serve` says of them.
+    """
     if matrices[0].bits and (x.storage_offset() | x.stride(0)) * x.element_size() % kernels.PACK_BYTES:
         x = x.new_empty(x.shape).copy_(x)
     return launch("matmul", x, y, tuple(matrices), norm, epilogue, on_units)

@@ -123,6 +123,9 @@ def _open_sycl(queue: Callable[[], int], sub_group: int = 0, *, is_inline: bool 
     _call(
         runtime.launcher.xpu_ops_open, ctypes.c_void_p(device.address), ctypes.c_void_p(queue()), bytes(IMAGES), options
     )
+    has_units = ctypes.c_bool()
+    _call(runtime.launcher.xpu_ops_find_matrix_units, ctypes.byref(has_units), ctypes.c_void_p(queue()))
+    device.has_matrix_units = has_units.value
     return device
 
 
@@ -152,6 +155,7 @@ def _open_cuda(index: int) -> Device:
         index,
         bytes(IMAGES),
     )
+    device.has_matrix_units = True  # at the least compute capability that the launcher takes
     return device
 
 

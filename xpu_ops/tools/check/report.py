@@ -17,6 +17,7 @@ from ..bench.timer import wait
 from ..bench.workloads import WORKLOADS, Job, Workload
 from ..formulas import Mismatch, as_list, relative_error, with_gradients
 from . import decode as check_decode
+from .matmuls import which_serve
 from .processes import in_own_process
 from .streams import on_side_stream, replayed, why_no_graphs
 
@@ -43,6 +44,7 @@ def check(device: torch.device) -> tuple[str, bool]:
     )
     steps["graph replay"] = partial(_graphs, device) if device.type != "cpu" else lambda: _NO_GRAPHS
     steps |= {f"speed of {w.op}": partial(_speed, w, device) for w in each_op}
+    steps["matrix units"] = partial(which_serve, device)
     steps |= check_decode.steps(device)
 
     outcomes = [_attempt(name, step) for name, step in tqdm(steps.items(), desc="check", leave=False)]
