@@ -34,6 +34,7 @@ FAMILIES = {
     "dg2": "Arc A-series",
     "lnl": "Lunar Lake",
     "mtl": "Meteor Lake",
+    "arl": "Arrow Lake",
     "ptl": "Panther Lake",
     "pvc": "Data Center GPU Max",
 }

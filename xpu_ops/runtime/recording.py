@@ -49,7 +49,7 @@ class Recording:
         devices.refuse_after_fork("replay")
         stream = self._device.stream()
         if stream != self._stream and self._where.type != "cpu":
-            for scratch in kernels.recorded_scratch(self._recorder):
+            for scratch in set(kernels.recorded_scratch(self._recorder)):
                 scratch.record_stream(torch.get_device_module(self._where).current_stream(self._where))
             self._stream = stream
         kernels.replay(self._recorder, stream, bool(graph))
