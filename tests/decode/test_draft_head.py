@@ -115,6 +115,18 @@ def test_a_low_bit_head_is_saved_copied_and_pickled(saved, device, tmp_path):
     assert drafts[0][1] and drafts[1:] == [drafts[0]] * 3 + [(drafts[0][0], [])]
 
 
+def test_the_models_own_methods_work_beside_the_head(saved, device):
+    model = xpu_ops.load(saved[1], device=device, draft_head=True)
+    model.tie_weights()
+    model.enable_input_require_grads()
+    model.disable_input_require_grads()
+    model.set_attn_implementation("eager")
+    model.resize_token_embeddings(160, mean_resizing=False)
+    xpu_ops.dequantize(xpu_ops.quantize(model, 8)).to(torch.bfloat16)
+    with all_drafts() as steps:
+        assert run(model, padded(device, 1), max_new_tokens=4, use_mtp=True).sequences.shape == (1, 13) and steps
+
+
 @pytest.mark.parametrize("vision", [False, True])
 def test_the_head_of_a_wrapper(vision, device, tmp_path):
     stock = driven(tiny_wrapper("qwen3_5"))

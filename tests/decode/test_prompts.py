@@ -113,6 +113,21 @@ def test_a_model_that_computes_its_prompt_otherwise_fails_the_trial(device, capl
     assert "reads its prompt through forward: a trial prompt's logits differ" in caplog.text
 
 
+def test_a_forward_that_takes_no_second_turn_reads_its_first(device, caplog):
+    stock, model = pair("llama", device)
+    layer = type(stock.model.layers[0])
+    forward = layer.forward
+
+    def only_once(self, x, *args, **kwargs):
+        own = next(value for value in kwargs.values() if isinstance(value, transformers.Cache))
+        assert x.shape[1] == 1 or not own.get_seq_length(self.self_attn.layer_idx)
+        return forward(self, x, *args, **kwargs)
+
+    with mock.patch.object(layer, "forward", only_once), prompts_through("plan"), caplog.at_level("INFO"):
+        assert_planned(stock, model, unpadded(device, 1, 7))
+    assert "its forward takes no second turn (AssertionError)" in caplog.text
+
+
 def test_an_interrupted_prompt_leaves_the_cache_as_it_was(device):
     model = shared_twins("qwen3_5", device)[1]
     with prompts_through("plan"):

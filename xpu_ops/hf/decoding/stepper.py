@@ -75,7 +75,7 @@ class Stepper:
         inputs, self._arguments = seams.prompt_inputs(self._model, ids, config, self._arguments)
         if self._read_on_plan(inputs, most_steps):
             return None
-        length = self.cached + ids.shape[1]  # at most
+        length = max(self.cached, ids.shape[1])  # roughly
         room = room_for(length, 1, length + most_steps)
         with self._mirror.taking_keys(room) if most_steps > 0 else contextlib.nullcontext():
             outputs = self._call(inputs)

@@ -58,9 +58,15 @@ def _compare(model: Any, program: Program, plans: Plans, text: int, has_runs: bo
         return model(**arguments, use_cache=True).logits[:, -1].float()
 
     def own_logits(past: Any) -> Tensor:
-        if has_runs:
-            forward(past, slice(cut))
-        return forward(past, slice(cut, None))
+        if not has_runs:
+            return forward(past, slice(cut, None))
+        forward(past, slice(cut))
+        try:
+            return forward(past, slice(cut, None))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # foreign code, in a call that its user has not made
+            raise Unplannable(f"its forward takes no second turn ({type(error).__name__})") from error
 
     if not has_runs:
         forward(cache, slice(cut))
