@@ -9,6 +9,7 @@ import transformers
 
 import xpu_ops
 from tests.decode.compare import (
+    assert_close,
     assert_planned,
     assert_same_cache,
     assert_same_output,
@@ -21,11 +22,14 @@ from tests.decode.compare import (
     run,
 )
 from tests.decode.models import each_model, shared_twins
+from tests.decode.test_lifecycle import CHANGES
 from tests.hf.tiny import VOCABULARY, tokens
 from tests.support import poisoned
 from xpu_ops.decode import prompts, state
 from xpu_ops.decode.plan import Plan
+from xpu_ops.decode.sampler import Sampler
 from xpu_ops.hf.decoding import engine, mirror, program, seams
+from xpu_ops.hf.decoding.snapshot import Snapshot
 
 
 @pytest.fixture(scope="module")
@@ -163,6 +167,68 @@ def test_a_cache_that_nobody_gets_is_not_filled(models, device):
     run(model, {"input_ids": (ids := tokens(1, 5, device))})
     with prompts_through("plan"), mock.patch.object(mirror.Mirror, "_hand_over", side_effect=AssertionError):
         assert torch.equal(model.generate(ids, max_new_tokens=9), stock.generate(ids, max_new_tokens=9))
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4_e4b"])
+def test_short_calls_reuse_their_states_and_read_nothing_of_the_last(name, device):
+    stock, model = shared_twins(name, device)
+    if seams.may_be_callers(model, transformers.DynamicCache()):
+        pytest.skip("this transformers does not tell whose cache it is")
+    options, binds = {"do_sample": True, "pad_token_id": 0}, []
+    shifted = {"position_ids": torch.arange(3, 8, device=device)[None]}
+    kept = {"return_dict_in_generate": True}
+    with prompts_through("plan"):
+        run(model, unpadded(device, 1, 5))
+        for length, new, more in (
+            (8, 9, {}),
+            (5, 7, {}),
+            (5, 30, {}),
+            (5, 3, shifted),
+            (5, 3, {}),
+            (5, 2, kept),
+            (5, 2, {}),
+        ):
+            inputs = {"input_ids": (tokens(1, length, device) + new) % VOCABULARY, "max_new_tokens": new, **more}
+            torch.manual_seed(0)
+            expected = stock.generate(**inputs, **options)
+            with mock.patch.object(Plan, "bind", autospec=True, side_effect=Plan.bind) as bind:
+                torch.manual_seed(0)
+                got = model.generate(**inputs, **options)
+            binds.append(bind.call_count)
+            assert torch.equal(got[0], expected[0])
+    assert binds == [2, 0, 2, 2, 2, 0, 2]
+
+
+@pytest.mark.parametrize("change", [*CHANGES, lambda model: model.model.norm.register_forward_hook(lambda *x: -x[2])])
+def test_a_change_takes_effect_though_a_gpu_starts_on_the_prompt_first(change, device, monkeypatch):
+    """The old weights stay alive, so that only the snapshot can tell."""
+    monkeypatch.setattr(Sampler, "is_asynchronous", True)
+    stock, model = models = pair("llama", device)
+    inputs, name = unpadded(device, 1, 5), seams.cache_parameter(stock)
+    with prompts_through("plan"):
+        firsts = [run(each, inputs, max_new_tokens=2) for each in models]
+        old = [x.untyped_storage() for x in model.state_dict().values()]
+        for each in models:
+            change(each)
+        inputs = next_turn(inputs, firsts[0], unpadded(device, 1, 2))
+        inputs["input_ids"][0, -1] = stock.get_input_embeddings().num_embeddings - 1
+        expected, got = (
+            run(m, inputs | {name: cache_of(x)}, max_new_tokens=2) for m, x in zip(models, firsts, strict=True)
+        )
+    assert old and torch.equal(got.sequences, expected.sequences)
+    assert_close(torch.stack(got.logits), torch.stack(expected.logits))
+    xpu_ops.check_errors()
+
+
+def test_a_gpu_reads_the_prompt_while_the_model_is_compared_with_its_snapshot(models, device, monkeypatch):
+    monkeypatch.setattr(Sampler, "is_asynchronous", True)
+    compare, queued = Snapshot.weights_if_unchanged, []
+    with prompts_through("plan"):
+        run(models[1], unpadded(device, 1, 5))
+        with replays() as taken:
+            monkeypatch.setattr(Snapshot, "weights_if_unchanged", lambda own: queued.append(len(taken)) or compare(own))
+            assert_planned(*models, unpadded(device, 1, 5))
+    assert queued == [1]
 
 
 def test_the_rule_follows_the_device_and_the_past(device):

@@ -25,18 +25,21 @@ class _Weak(NamedTuple):
 class BorrowedStep:
     def __init__(self, fused: Fused) -> None:
         self._storages: list[Any] = []
+        self._addresses: list[int] = []
 
         def weak(x: Tensor | Constant) -> _Weak | Constant:
             if isinstance(x, Constant):
                 return x
             self._storages.append(weakref.ref(x.untyped_storage()))
+            self._addresses.append(x.untyped_storage().data_ptr())
             return _Weak(self._storages[-1], x.dtype, (x.storage_offset(), x.shape, x.stride()))
 
         self._fused = fused._replace(steps=[mapped(step, (Tensor, Constant), weak) for step in fused.steps])
 
-    @property
-    def is_whole(self) -> bool:
-        return all(storage() is not None for storage in self._storages)
+    def weights(self) -> list[Any] | None:
+        """All the storages that it reads, if each is where it was. Whoever holds them may replay its plans."""
+        storages = [reference() for reference in self._storages]
+        return storages if [x is not None and x.data_ptr() for x in storages] == self._addresses else None
 
     def fused(self) -> Fused:
         return self._fused._replace(steps=[mapped(step, _Weak, _Weak.tensor) for step in self._fused.steps])

@@ -1,6 +1,7 @@
 """The plans of one traced step that serve one batch of sequences, each made when it is first wanted."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -15,6 +16,8 @@ class Plans:
         self._step, self._device = step, device
         self.single = self._new(batch_size)
         self._with_runs: dict[tuple[int, int | None], Plan] = {}
+        self.spare: Any = None
+        """What the last call has left for the next, such as states that the plans are still bound to."""
 
     def with_runs(self, count: int, picks: int | None = None) -> Plan:
         """Bind it at once: until then it keeps the weights alive."""

@@ -25,6 +25,8 @@ def room_after(length: int) -> int:
 class State(Protocol):
     """One layer's, for all slots. `slots` are neighbours that have the same `length`."""
 
+    memory: Tensor
+
     def reserve(self, lengths: Sequence[int], room: int) -> bool:
         """Makes room for this many tokens after each slot's length. Returns whether the memory has moved."""
 

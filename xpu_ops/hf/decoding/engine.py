@@ -7,7 +7,8 @@ import logging
 import os
 import threading
 import weakref
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -45,8 +46,13 @@ class _Traced:
         return self.idle[batch_size]
 
 
-class Lease(NamedTuple):
-    """Plans for one call's sole use."""
+class ModelChanged(Exception):
+    """A lease's plans are not those of the model as it is now."""
+
+
+@dataclass
+class Lease:
+    """Plans for one call's sole use. Until it `is_confirmed` they are safe to run, and their results may be wrong."""
 
     plans: Plans
     traced: _Traced
@@ -54,10 +60,17 @@ class Lease(NamedTuple):
     pool: list[Plans]
     as_graph: bool
     snapshot: Snapshot
+    is_confirmed: bool = True
 
     @property
     def plan(self) -> Plan:
         return self.plans.single
+
+    def confirm(self) -> None:
+        """Raises `ModelChanged`."""
+        if not self.is_confirmed and self.snapshot.weights_if_unchanged() is None:
+            raise ModelChanged
+        self.is_confirmed = True
 
     def session(self, mirror: Mirror, positions: Tensor, mask: Tensor | None, steps: int) -> Session:
         return Session(self.plans, self.traced.program.angle_calls, mirror, positions, mask, steps, self.as_graph)
@@ -68,6 +81,7 @@ class Lease(NamedTuple):
         if any(call.is_per_token for call in traced.program.angle_calls):
             raise Unplannable("its RoPE frequencies depend on the length of the text")
         if traced.runs_refusal is None:
+            self.confirm()
             try:
                 check_plans(model, traced.program, self.plans, has_runs=True)
                 traced.runs_refusal = ""
@@ -92,9 +106,16 @@ class _Engine:
         self.last_call: DecodeVerdict | None = None
         self.tokens_a_step = 1.0
 
+    def unconfirmed_lease(self, batch_size: int) -> Lease | None:
+        if self.refusal or not (self.snapshot and self.traced and (pool := self.traced.pool(batch_size))):
+            return None
+        if not pool[-1].single.sampler.is_asynchronous or (weights := self.traced.step.weights()) is None:
+            return None
+        return Lease(pool.pop(), self.traced, weights, pool, self.uses_graph, self.snapshot, is_confirmed=False)
+
     def lease(self, model: Any, batch_size: int) -> Lease:
         weights = self.snapshot.weights_if_unchanged() if self.snapshot else None
-        if weights is None or (self.traced and not self.traced.step.is_whole):
+        if weights is None or (self.traced and self.traced.step.weights() is None):
             self.snapshot, self.refusal, self.traced = None, "", None
         if not self.refusal and not (self.traced and self.traced.pool(batch_size)):
             try:
@@ -133,11 +154,13 @@ def check_model(model: nn.Module) -> None:
         raise Unplannable("a hook is set on all modules")
 
 
-def lease(model: nn.Module, batch_size: int) -> Lease:
-    """Raises `Unplannable`."""
+def lease(model: nn.Module, batch_size: int, is_in_haste: bool = False) -> Lease:
+    """Raises `Unplannable`. In haste it may be unconfirmed: comparing a model with its snapshot takes a millisecond
+    or two, in which a GPU can read the prompt.
+    """
     engine = _engine_of(model)
     with engine.lock:
-        return engine.lease(model, batch_size)
+        return (is_in_haste and engine.unconfirmed_lease(batch_size)) or engine.lease(model, batch_size)
 
 
 def set_launch_mode(model: nn.Module, *, uses_graph: bool) -> None:

@@ -1,5 +1,6 @@
 """The patch of a model's own class, which hands `generate`'s loop to the plan, and makes saving all or nothing."""
 
+import contextlib
 import functools
 import weakref
 from dataclasses import dataclass
@@ -41,8 +42,12 @@ class Decoding(Form):
             call = loop.GenerateCall(
                 input_ids, logits_processor, stopping_criteria, generation_config, streamer, model_kwargs
             )
-            if lease := _lease(self, call, synced_gpus):
-                return _decode(self, lease, call, drafting.plain_request(self, input_ids))
+            request = drafting.plain_request(self, input_ids)
+            for is_in_haste in request is None, False:
+                if not (lease := _lease(self, call, synced_gpus, is_in_haste)):
+                    break
+                with contextlib.suppress(engine.ModelChanged):
+                    return _decode(self, lease, call._replace(arguments=dict(model_kwargs)), request)
             return getattr(stock, seams.LOOP)(
                 self, *call[:4], synced_gpus=synced_gpus, streamer=streamer, **model_kwargs
             )
@@ -95,11 +100,11 @@ def _mode_check(stock: type[nn.Module]) -> Method:
     return method
 
 
-def _lease(model: Any, call: loop.GenerateCall, synced_gpus: bool) -> engine.Lease | None:
+def _lease(model: Any, call: loop.GenerateCall, synced_gpus: bool, is_in_haste: bool = False) -> engine.Lease | None:
     try:
         engine.check_model(model)
         loop.check_call(model, call.ids, call.config, synced_gpus, call.arguments)
-        lease = engine.lease(model, len(call.ids))
+        lease = engine.lease(model, len(call.ids), is_in_haste)
     except (Unplannable, devices.Forked) as reason:
         engine.note_call(model, reason)
         return None

@@ -29,7 +29,7 @@ class Mirror:
         self._batch, self._send = slice(0, len(plan.logits)), sender_to(plan.logits.device)
         self._slots: Slots | None = None
         self._written: dict[StateKey, tuple[KvState, Any, Any]] = {}  # by `forward`, with the views that it got
-        self._is_behind = self._has_opened = False
+        self._is_behind = self._has_opened = self._has_shared = False
         self._published: list[Any] | None = None
         self._counts: Tensor | None = None
 
@@ -98,6 +98,21 @@ class Mirror:
         self._slots = slots
         self._note_published()
         return slots.states
+
+    @property
+    def layout(self) -> tuple[int, ...]:
+        """Equal for mirrors of one plan whose states have the same forms."""
+        return self._ahead, *(caches.window_of(self.cache, key) for key in self._forms)
+
+    @property
+    def own_slots(self) -> Slots | None:
+        """If no view of them has been given out."""
+        return None if self._has_shared else self._slots
+
+    def reuse(self, slots: Slots) -> None:
+        """In place of a first `reserve`, for a blank cache: another's `own_slots`, which have never moved."""
+        slots.restore(self._batch, 0, lambda _: None, 0)
+        self._slots = slots
 
     def commit(self, count: int) -> None:
         self.length += count
@@ -168,7 +183,7 @@ class Mirror:
         return KvState(heads, self._batch.stop, window, self._like.dtype, self._like.device, self._send)
 
     def _hand_over(self, slots: Slots, key: StateKey) -> None:
-        views = slots.states[key].held(self._batch, self.length)
+        views, self._has_shared = slots.states[key].held(self._batch, self.length), True
         if caches.is_blank(self.cache, key):
             caches.start(self.cache, key, views)
         caches.write(self.cache, key, views)

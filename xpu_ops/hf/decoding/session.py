@@ -1,6 +1,7 @@
 """A batch's plans at work on one `DynamicCache`."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,10 +9,23 @@ from torch import Tensor
 from ...decode import Unplannable
 from ...decode.plan import Plan
 from ...decode.plans import Plans, chunks_of, size_for
-from ...decode.state import room_after
+from ...decode.state import Slots, room_after
 from ...decode.steps import Context
 from .angles import AngleCall, remember_angles
 from .mirror import Mirror
+
+# Making a sequence's states and binding plans to them takes a millisecond or two, which counts in a short call.
+_MOST_SPARE_BYTES = 128 << 20
+
+
+class _Spare(NamedTuple):
+    """The states of one sequence that began at position 0, for the next such sequence."""
+
+    layout: tuple[object, ...]
+    room: int
+    slots: Slots
+    context: Context
+    bound: list[Plan]
 
 
 class Session:
@@ -36,6 +50,8 @@ class Session:
         self._end = self.length  # of the room in the states
         self._context: Context | None = None
         self._bound: list[Plan] = []
+        self._spare: _Spare | None = plans.spare
+        plans.spare, self._is_reusable = None, False
         self._is_per_token = any(call.is_per_token for call in calls)
         self._undo: Callable[[], None] | None = None
         self._latest, self._row = self._plan, 0  # where the next token to be committed is
@@ -92,8 +108,11 @@ class Session:
         self.mirror.commit(1)
         self._show(1)
 
-    def close(self) -> None:
+    def close(self, is_cache_wanted: bool) -> None:
         """The mirror stays open."""
+        if self._is_reusable and not is_cache_wanted and self._context and (slots := self.mirror.own_slots):  # noqa: SIM102
+            if sum(state.memory.nbytes for state in slots.states.values()) <= _MOST_SPARE_BYTES:
+                self._plans.spare = _Spare(self._layout, self._end, slots, self._context, self._bound)
         if self._undo:
             self._undo()
         self._context = self._undo = None
@@ -103,13 +122,33 @@ class Session:
         if self.length + count <= self._end:
             return False
         room = room_for(self.length, count, self._last)
-        self._context, self._bound = None, []
+        self._is_reusable = self._starts_afresh()
+        if self._is_reusable and self._takes_spare(room):
+            return True
+        self._context, self._bound, self._spare = None, [], None
         states = self.mirror.reserve(room, shares_rings)
         rows = 1 if self._is_per_token else room
         tables = {key: x.to(torch.float32, copy=True) for key, x in self._angles(rows).items()}
         starts = self._plan.tokens.slots * rows - self.length
         self._context = Context(states, self._mask, tables, starts, self._shifts.int())
         self._end = self.length + room
+        return True
+
+    @property
+    def _layout(self) -> tuple[object, ...]:
+        """Memory stays on the stream that it was allocated on."""
+        return self._plan.sampler.stream, *self.mirror.layout
+
+    def _starts_afresh(self) -> bool:
+        is_plain = len(self._shifts) == 1 and self._mask is None and not self._is_per_token
+        return is_plain and not self.length and not int(self._shifts)
+
+    def _takes_spare(self, room: int) -> bool:
+        spare, self._spare = self._spare, None
+        if not spare or spare.room < room or spare.layout != self._layout:
+            return False
+        self.mirror.reuse(spare.slots)
+        self._end, self._context, self._bound = spare.room, spare.context, spare.bound
         return True
 
     def _replay(self, plan: Plan) -> Tensor:

@@ -52,8 +52,10 @@ class Snapshot:
         if (kept := self._kept) is None:
             return None
         try:
+            if kept.tables != kept.copies:
+                return None
             state, storages = self._read(kept)
-            return storages if state == self._state and kept.tables == kept.copies else None
+            return storages if state == self._state else None
         except (RuntimeError, TypeError, ValueError):  # an attribute has become an array, or a module is going
             return None
 
@@ -71,8 +73,9 @@ class Snapshot:
         ]
         try:
             state += [list(map(read, tensors)) for read in (Tensor.data_ptr, Tensor.is_contiguous, _form)]
-            state.append(_bytes_of(_tensors_in(kept.buffer_tables) + kept.attribute_tensors()))
-            return state, list(map(Tensor.untyped_storage, tensors))
+            storages = list(map(Tensor.untyped_storage, tensors))
+            state.append(_bytes_of(_tensors_in(kept.buffer_tables) + kept.attribute_tensors()))  # last, as it waits
+            return state, storages
         except RuntimeError:  # a wrapped tensor, with which the model has no plan
             return state, []
 

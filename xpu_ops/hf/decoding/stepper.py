@@ -10,7 +10,7 @@ from ...decode import Unplannable
 from ...runtime import private
 from . import caches, seams
 from .drafting import Drafts
-from .engine import Lease, note, note_call
+from .engine import Lease, ModelChanged, note, note_call
 from .inputs import NewTokens
 from .mirror import Mirror
 from .session import Session, room_for
@@ -68,13 +68,15 @@ class Stepper:
         return self._mirror.is_intact()
 
     def prefill(self, ids: Tensor, config: Any, most_steps: int) -> None:
-        """At most so many steps will follow it."""
+        """At most so many steps will follow it. It confirms the lease before anything has changed for the caller."""
         if config.prefill_chunk_size is not None:
+            self._lease.confirm()
             outputs, self._arguments = seams.prefill_in_chunks(self._model, ids, config, self._arguments)
             return self._take(outputs)
         inputs, self._arguments = seams.prompt_inputs(self._model, ids, config, self._arguments)
         if self._read_on_plan(inputs, most_steps):
             return None
+        self._lease.confirm()
         length = max(self.cached, ids.shape[1])  # roughly
         room = room_for(length, 1, length + most_steps)
         with self._mirror.taking_keys(room) if most_steps > 0 else contextlib.nullcontext():
@@ -150,13 +152,24 @@ class Stepper:
             if self._is_padded and (new.mask is None or not bool(new.mask[:, cached:].all())):
                 return False
             self._lease.check_runs(self._model)
+            if not self._lease.is_confirmed and self._may_look_outside(ids):
+                self._lease.confirm()
             self.logits = self._enter_plan(new, ids.shape[1] + most_steps).read(ids, rule.least, rule.most)
+            self._lease.confirm()
+        except ModelChanged:
+            self._leave_plan(is_cache_wanted=False)
+            raise
         except Unplannable as reason:
             note(self._model, "reads its prompt through forward", reason)
             self._leave_plan()
             return False
         self._steps_behind = 1
         return True
+
+    def _may_look_outside(self, ids: Tensor) -> bool:
+        """Of a table that the model has since replaced with a larger one, which would raise."""
+        plan = self._lease.plan
+        return plan.needs.looks_up_positions or max(map(max, ids.tolist())) >= plan.logits.shape[1]
 
     def _enter_plan(self, new: NewTokens, most_steps: int) -> Session:
         positions = new.first_positions(self._lease.plan.needs.reads_ids)
@@ -168,7 +181,7 @@ class Stepper:
     def _leave_plan(self, is_cache_wanted: bool = True) -> None:
         session, self._session = self._session, None
         if session:
-            session.close()
+            session.close(is_cache_wanted)
         if self._speculation:
             self._speculation.forget()
         self._mirror.close(is_cache_wanted)
