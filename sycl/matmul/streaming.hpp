@@ -16,11 +16,11 @@ template <class T, class Form, class Block, int Width> class Streaming {
 
   // Taking the middle code off later, and meeting a whole byte, cost bits that fp32 inputs would miss.
   static constexpr bool kFolds = sizeof(T) == 2;
-  static constexpr bool kMayBeUsual = kInputs == 1 && !kHasTable<Form> && !kHasHighBits<Form>;
+  static constexpr bool kMayBeUsual = !kHasTable<Form> && !kHasHighBits<Form>;
 
  public:
-  struct Shared {
-    float inputs[kInputs][kSpan], starts[kBits && kMayBeUsual ? kSpan / 2 : 1];
+  struct alignas(64) Shared {
+    float inputs[kInputs][kSpan], starts[kInputs][kBits && kMayBeUsual ? kSpan / 2 : 1];
     float scales[kRows][kSpan / kLeastGroup], offsets[kRows][kSpan / kLeastGroup];  // of the span's groups
     float sums[1][kSquares + 1];
   };
@@ -56,23 +56,23 @@ template <class T, class Form, class Block, int Width> class Streaming {
   }
 
   // Returns the lane's sum of squares.
-  float ready(Shared& shared, float* inputs, const T* row, int32_t first, int32_t count) const {
+  float ready(float* inputs, float* starts, const T* row, int32_t first, int32_t count) const {
     float squares = 0;
     each(count, [&](int32_t i) {
       const float input = inputs[i] = row[first + i];
       squares = sycl::fma(input, input, squares);
     });
     if (gain) each(count, [&](int32_t i) { inputs[i] *= gain[first + i] + shape.gain_shift; });
-    if (kFolds && is_usual()) fold_blocks(shared, count);
+    if (kFolds && is_usual()) fold_blocks(inputs, starts, count);
     return squares;
   }
 
   // A pair of codes then costs two fmas, and their scale one: the middle code's share is where the sum starts. With 4
   // bits the first input meets the whole byte, and the second, which meets its high nibble in place, makes up for it.
-  void fold_blocks(Shared& shared, int32_t count) const {
+  void fold_blocks(float* inputs, float* starts, int32_t count) const {
     each_block(count, [&](uint32_t block, uint32_t at) {
-      float* const low = shared.inputs[0] + block + at + lane;
-      (shared.starts + block / 2 + at)[lane] = -shape.constants.middle * (low[0] + low[16]);
+      float* const low = inputs + block + at + lane;
+      (starts + block / 2 + at)[lane] = -shape.constants.middle * (low[0] + low[16]);
       if (kBits == 4) low[16] = sycl::fma(low[16], 1.0f / 16, -low[0]);
     });
   }
@@ -96,15 +96,6 @@ template <class T, class Form, class Block, int Width> class Streaming {
     }
   }
 
-  // Calls `body(r)` for the rows of weights within `along`, which runs along the span. The CPU has registers for four
-  // sums.
-  template <int Inputs, class Along, class Body> void in_turns(Along along, Body body) const {
-    constexpr int kTogether = std::min(kRows, 4 / Inputs);
-    unrolled<kRows / kTogether>([&](int turn) {
-      along([&](auto... where) { unrolled<kTogether>([&](int r) { body(turn * kTogether + r, where...); }); });
-    });
-  }
-
   // Adds the products of the span that starts at column `first` with each half's rows from `row`.
   template <bool IsUsual, int Inputs>
   void multiply(Shared& shared, float (&sums)[Inputs][kRows], int32_t row, int32_t first, int32_t count) const {
@@ -113,12 +104,12 @@ template <class T, class Form, class Block, int Width> class Streaming {
     unrolled<kRows>(
         [&](int r) { weights[r] = share.halves[r / kHalf].weights + row_of(row, r) * shape.row_bytes + start; });
     if constexpr (kBits == 0) {
-      in_turns<Inputs>(
-          [&](auto body) { each(count, body); },
-          [&](int r, int32_t i) {
-            const float weight = reinterpret_cast<const T*>(weights[r])[i];
-            unrolled<Inputs>([&](int t) { sums[t][r] = sycl::fma(weight, shared.inputs[t][i], sums[t][r]); });
-          });
+      each(count, [&](int32_t i) {
+        unrolled<kRows>([&](int r) {
+          const float weight = reinterpret_cast<const T*>(weights[r])[i];
+          unrolled<Inputs>([&](int t) { sums[t][r] = sycl::fma(weight, shared.inputs[t][i], sums[t][r]); });
+        });
+      });
     } else {
       const auto group_of = [&](int32_t column) { return shape.group_size.divide(first + column).quotient; };
       const int32_t first_group = group_of(0);
@@ -127,21 +118,21 @@ template <class T, class Form, class Block, int Width> class Streaming {
         const auto byte = [&](int side) -> int32_t {
           return (weights[r] + (kBits == 8 ? block + 16 * side : block / 2) + at)[lane];
         };
-        const auto input = [&](int side, int t = 0) { return (shared.inputs[t] + block + 16 * side + at)[lane]; };
-        float& sum = sums[0][r];
-        if constexpr (IsUsual && !kFolds) {
+        const auto input = [&](int side, int t) { return (shared.inputs[t] + block + 16 * side + at)[lane]; };
+        if constexpr (IsUsual) {
           const auto code = [&](int side) {
+            if constexpr (kFolds) return float(kBits == 8 || !side ? byte(side) : byte(0) & shape.high_nibble);
             return float((kBits == 8 ? byte(side)
                           : side     ? byte(0) >> 4
                                      : byte(0) & ~shape.high_nibble) -
                          (1 << kBits) / 2);
           };
-          sum = sycl::fma(sycl::fma(code(0), input(0), code(1) * input(1)),
-                          shared.scales[r][group_of(block) - first_group], sum);
-        } else if constexpr (IsUsual) {
-          const float low = sycl::fma(float(byte(0)), input(0), (shared.starts + block / 2 + at)[lane]);
-          const float both = sycl::fma(float(kBits == 8 ? byte(1) : byte(0) & shape.high_nibble), input(1), low);
-          sum = sycl::fma(both, shared.scales[r][group_of(block) - first_group], sum);
+          const float scale = shared.scales[r][group_of(block) - first_group];
+          unrolled<Inputs>([&](int t) {
+            const float low = kFolds ? sycl::fma(code(0), input(0, t), (shared.starts[t] + block / 2 + at)[lane])
+                                     : code(0) * input(0, t);
+            sums[t][r] = sycl::fma(sycl::fma(code(1), input(1, t), low), scale, sums[t][r]);
+          });
         } else {
           unrolled<2>([&](int side) {
             const int32_t group = group_of(block + 16 * side) - first_group;
@@ -157,7 +148,7 @@ template <class T, class Form, class Block, int Width> class Streaming {
           });
         }
       };
-      in_turns<Inputs>([&](auto body) { each_block(count, body); }, add);
+      each_block(count, [&](uint32_t block, uint32_t at) { unrolled<kRows>([&](int r) { add(r, block, at); }); });
       sycl::group_barrier(sub_group);
     }
   }
@@ -204,7 +195,8 @@ template <class T, class Form, class Block, int Width> class Streaming {
   template <int Inputs> void sum_up(Shared& shared, const T* const (&inputs)[Inputs], Totals (&totals)[Inputs]) const {
     for (int32_t first = 0; first < shape.length; first += kSpan) {
       const int32_t count = std::min(int(kSpan), shape.length - first);
-      unrolled<Inputs>([&](int t) { totals[t].squares += ready(shared, shared.inputs[t], inputs[t], first, count); });
+      unrolled<Inputs>(
+          [&](int t) { totals[t].squares += ready(shared.inputs[t], shared.starts[t], inputs[t], first, count); });
       sycl::group_barrier(sub_group);
       for (int32_t row = 0; row < lanes / kHalf && row <= share.last; ++row) {
         float sums[Inputs][kRows] = {};

@@ -22,9 +22,7 @@ SWITCH = "XPU_OPS_NO_MATRIX_UNITS"
 
 # Ragged for every mapping, and with a number of tokens for each size of block.
 _OUTPUTS, _LENGTH, _TOKENS = 45, 640, (5, 13, 37)
-_MOST_ERROR = (
-    0.05  # of the results' root mean square. Rounding stays under 0.02, and a misplaced weight gives 0.2 or more.
-)
+_MOST_ERROR = 0.05  # of the results' root mean square. Rounding stays under 0.02.
 
 
 @dataclass
