@@ -239,7 +239,8 @@ def test_the_rule_follows_the_device_and_the_past(device):
     assert rule.most == 128 and rule.takes(512, 0) and rule.takes(64, 8000) and not rule.takes(512, 8000)
     with mock.patch.object(prompts.matrix_units, "serve", return_value=False):
         rule = prompts.rule_for(fused, gpu)
-    assert rule.most == 8 and rule.takes(16, 0) and not rule.takes(128, 0)
+    assert rule.most == 8 and rule.takes(32, 0) and not rule.takes(128, 0)
+    assert prompts.rule_for(fused, torch.device("cpu")).longest == 16
 
 
 def test_32_sequences_stop_one_by_one_and_few_batch_sizes_are_kept(device, either_pace):
