@@ -25,6 +25,7 @@ from tests.decode.models import each_model, shared_twins
 from tests.decode.test_lifecycle import CHANGES
 from tests.hf.tiny import VOCABULARY, tokens
 from tests.support import poisoned
+from tests.weights.test_wrappers import tiny_wrapper, with_an_image
 from xpu_ops.decode import prompts, state
 from xpu_ops.decode.plan import Plan
 from xpu_ops.decode.sampler import Sampler
@@ -95,6 +96,18 @@ def test_prompts_that_the_plan_would_read_otherwise_go_through_forward(models, d
         with prompts_through("plan") as read, mock.patch.object(type(stock), "_validate_model_kwargs"):
             assert_same_output(run(model, inputs), run(stock, inputs))
         assert all(shape == (1, 3) for shape in read)  # a trial's
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
+def test_a_wrapper_reads_text_on_the_plan_and_an_image_through_forward(family, device):
+    stock = tiny_wrapper(family).to(device)
+    xpu_ops.patch(model := copy.deepcopy(stock))
+    options = {"max_new_tokens": 2, "suppress_tokens": [127], "eos_token_id": None}
+    with prompts_through("plan") as read:
+        assert_planned(stock, model, with_an_image(family, device), **options)
+        assert not read
+        assert_planned(stock, model, {"input_ids": tokens(1, 5, device)}, **options)
+    assert read[-1] == (1, 5)
 
 
 def test_frequencies_that_depend_on_the_length_keep_a_prompt_in_forward(device, caplog):

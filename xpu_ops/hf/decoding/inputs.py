@@ -12,6 +12,7 @@ from . import seams
 _HARMLESS = {"use_cache", "logits_to_keep", "cache_position", "return_dict", "tokenizer"}
 # Older releases keep passing the shapes of the prompt's images, without their pixels.
 _IMAGE_SHAPES = {"image_sizes", "image_grid_thw", "video_grid_thw", "image_position_ids", "video_position_ids"}
+_ENCODED = "mm_encoder_outputs"  # by modality
 _MODALITIES = "mm_token_type_ids"  # 0 for text, as each new token is
 
 
@@ -26,12 +27,7 @@ class NewTokens(NamedTuple):
     @classmethod
     def of(cls, model: Any, inputs: dict[str, Any], cache: Any, cached: int, shape: tuple[int, int]) -> "NewTokens":
         """For ids of this shape, after `cached` tokens. Raises `Unplannable`."""
-        is_prompt = shape[1] > 1  # for which `is_causal=False`, say, counts
-        inputs = {
-            name: value
-            for name, value in inputs.items()
-            if value is not None and (value is not False or (is_prompt and not name.startswith("output_")))
-        }
+        inputs = {name: value for name, value in inputs.items() if _counts(name, value, is_prompt=shape[1] > 1)}
         ids, positions, mask = (inputs.pop(name, None) for name in ("input_ids", "position_ids", "attention_mask"))
         if inputs.pop(seams.cache_name(inputs), None) is not cache or ids is None or ids.shape != shape:
             raise Unplannable("for one step, it drops its cache or takes more than one token")
@@ -60,3 +56,11 @@ class NewTokens(NamedTuple):
         if length > 1 and any(row != list(range(row[0], row[0] + length)) for row in positions.tolist()):
             raise Unplannable("its positions are not consecutive")
         return positions[:, :1].expand(batch_size, 1)
+
+
+def _counts(name: str, value: Any, is_prompt: bool) -> bool:
+    if value is False:  # `is_causal`, say, has a bearing only on several tokens
+        return is_prompt and not name.startswith("output_")
+    if name == _ENCODED and isinstance(value, dict):
+        return any(each is not None for each in value.values())
+    return value is not None
