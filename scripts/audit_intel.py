@@ -104,10 +104,10 @@ class Kernel:
 
     @property
     def high_bytes(self) -> int:
-        """Of 5- or 6-bit codes' high bits in one pass of the main loop: for two or four rows, a block's or one word."""
+        """Of 5- or 6-bit codes' high bits in one pass of the main loop: for four rows, a block's or one word."""
         if not (bits := re.search(r"Codes<([56])>", self.name)):
             return 0
-        return (2 if "Block<2," in self.name else 4) * (4 if "Block<8," in self.name else 4 * (int(bits[1]) - 4))
+        return 4 * (4 if "Block<8," in self.name else 4 * (int(bits[1]) - 4))
 
     def for_target(self, target: Target) -> bytes:
         """The module as the launcher hands it to the driver."""

@@ -78,7 +78,7 @@ def _bytes_of(pattern: str, text: str) -> list[int]:
 
 
 def _main_loop(assembly: str) -> tuple[int, list[int], int]:
-    """The instructions, loads and barriers of the longest innermost loop with wide loads. Both sides of a branch count.
+    """The instructions, loads and barriers of the innermost loop with most wide loads. Both sides of a branch count.
 
     Of loops with the matrix instruction it is the shortest, which takes the usual weights.
     """
@@ -100,9 +100,10 @@ def _main_loop(assembly: str) -> tuple[int, list[int], int]:
     def innermost(loops: list[int]) -> list[int]:
         return [start for start in loops if not any(start < other < ends[start] for other in loops)]
 
-    candidates = sorted(innermost([start for start in ends if wide[start]]), key=lambda start: ends[start] - start)
-    on_units = [start for start in candidates if re.search(_MATRIX, "\n".join(lines[start : ends[start]]))]
-    main = next(iter(on_units or reversed(candidates)), None)
+    lengths = {start: ends[start] - start for start in innermost([start for start in ends if wide[start]])}
+    on_units = [start for start in lengths if re.search(_MATRIX, "\n".join(lines[start : ends[start]]))]
+    long = [start for start, length in lengths.items() if 4 * length >= max(lengths.values())]  # unlike an adapter's
+    main = min(on_units, key=lengths.__getitem__) if on_units else max(long, key=wide.__getitem__, default=None)
     if main is None:
         return 0, [], 0
     # Attention has a loop over the keys and another over the values.

@@ -66,7 +66,7 @@ def test_spills_and_narrow_accesses_are_faults():
     assert code.faults(True, high_bytes=8) == ["spills 64 bytes"]
 
 
-def test_the_main_loop_is_the_longest_innermost_one_with_wide_loads():
+def test_the_main_loop_is_the_innermost_with_most_wide_loads():
     load, add = "  load.ugm.d32x4.a64 (16|M0) r2:4 [r8:2] // $1", "  add (16|M0) r1 r1 r2"
     inner = ["_0_3:", load, "// B004", "(W&f0.0) jmpi _0_4", add, "_0_4:", load, "(f0.0) goto.b (16|M0) _0_5 _0_3"]
     lines = ["_0_1:", load, "_0_2:", load, "(W&f0.0) jmpi _0_2", *inner, "_0_5:", add, "(W&f1.0) jmpi _0_1"]

@@ -85,9 +85,9 @@ template <class Block> Grid walking_layout(const Device& device, int width, int6
 
 // The more rows a work-item takes, the less its holding of x counts.
 template <class Block>
-Grid holding_layout(const Device& device, int64_t rows, int32_t fewest_rows, uint32_t chunks, Shape& shape) {
+Grid holding_layout(const Device& device, int64_t rows, int32_t fewest_rows, uint32_t pieces, Shape& shape) {
   Grid grid{0, 1, std::max<uint32_t>(kMaxHeldRows, device.sub_group)};  // a lane finishes each row
-  while (grid.lanes * 2 <= largest_group(device) && grid.lanes < chunks) grid.lanes *= 2;
+  while (grid.lanes * 2 <= largest_group(device) && grid.lanes < pieces) grid.lanes *= 2;
   shape.half_rows = Block::kRows * Block::kDepth / 2;
   const auto items = [&] { return rows / (2 * shape.half_rows) * grid.lanes; };
   while (items() > device.resident_items &&
@@ -150,16 +150,17 @@ template <class T, class Form, class Width> void start(Queue& queue, const Call&
     with_block(Block<1, kBits ? 4 : 2, 1>{}, {0, 1, device.sub_group});
   } else {
     const auto hold = [&](auto block) {
-      with_block(block, holding_layout<decltype(block)>(device, rows, fewest_rows, chunks_of<Form>(shape), shape));
+      const uint32_t pieces = chunks_of<Form>(shape) * kPiecesOf<Form, decltype(block)>;
+      with_block(block, holding_layout<decltype(block)>(device, rows, fewest_rows, pieces, shape));
     };
     const auto walk = [&](auto block) {
       with_block(block, walking_layout<decltype(block)>(device, Width::value, rows, shape));
     };
     if constexpr (kBits) {
-      // Holding needs whole halves, and one group in a block of codes, unless the form may have two.
-      const bool holds = (kBits == 8 || kMayPair<Form> || shape.group_size.value % 32 == 0) && fewest_rows >= 4;
-      if (holds && shape.inputs == 1) return hold(Block<1, 4, 2>{});
-      if (holds && shape.inputs <= kFewInputs) return hold(Block<2, 2, 2>{});
+      // Holding needs whole halves. For one token it needs one group in a block of codes, unless the form may have two.
+      const bool suits_one = kBits == 8 || kMayPair<Form> || shape.group_size.value % 32 == 0;
+      if (fewest_rows >= 4 && shape.inputs == 1 && suits_one) return hold(Block<1, 4, 2>{});
+      if (fewest_rows >= 4 && shape.inputs <= kFewInputs) return hold(Block<2, 4, 2>{});
     } else {
       if (shape.inputs == 1) return walk(Block<1, 4, 1>{});
     }

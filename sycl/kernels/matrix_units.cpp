@@ -12,7 +12,7 @@ namespace units {
 using matmul::Call, matmul::Weights;
 
 template <class T, class Form, class Mapping> struct Product {
-  static constexpr int kHalfRows = Mapping::kHalfRows, kTokens = Mapping::kTokens, kTokenStep = Mapping::kTokenStep;
+  static constexpr int kHalfRows = Mapping::kHalfRows, kTokens = Mapping::kTokens, kSums = Mapping::kSums;
 
   static Matrix<T> moved(const Matrix<T>& matrix, int64_t bytes, int64_t groups) {
     return {matrix.weights + bytes, matrix.scales + groups, matrix.shifts ? matrix.shifts + groups : nullptr, nullptr};
@@ -29,7 +29,7 @@ template <class T, class Form, class Mapping> struct Product {
                   const float* inputs0, const float* inputs1, const float* inputs2,                           //
                   Shape shape, matmul::AdapterShapes adapter_shapes, Layout layout) {
 #ifdef __SYCL_DEVICE_ONLY__
-    using Sums = float[Mapping::kParts][kTokens * kTokenStep];
+    using Sums = float[Mapping::kParts][kSums];
     auto& sums = *sycl::ext::oneapi::group_local_memory_for_overwrite<Sums>(item.get_group());
     // Work-groups that read the same weights are neighbours, and so run together.
     const auto where = layout.blocks.divide(group_number(item));
@@ -40,8 +40,8 @@ template <class T, class Form, class Mapping> struct Product {
 
     const uint32_t* table = nullptr;
     if constexpr (matmul::kHasTable<Form>) {
-      table =
-          fill_table(item, local_table<uint32_t>(item), [&](int32_t i) { return T(shape.widened(shifts0[i])).bits; });
+      auto* const room = reinterpret_cast<uint32_t*>(&sums[Mapping::kParts - 1][kSums - kTableSize]);
+      table = fill_table(item, room, [&](int32_t i) { return T(shape.widened(shifts0[i])).bits; });
       shifts0 = shifts1 = shifts2 = nullptr;
       sycl::group_barrier(item.get_group());
     }
@@ -89,12 +89,11 @@ template <class T, class Form, class Mapping> struct Product {
       next = result(job + lanes);
       if (own.output >= share.outputs) continue;
       const auto total = [&](bool half) {
-        const float* const column = sums[item.get_local_id(0) * part.in_team] + (job >> bits) * kTokenStep +
-                                    half * kHalfRows + own.output - (half ? share.first_rows[1] : share.first_rows[0]);
+        const float* const column = sums[item.get_local_id(0) * part.in_team] + Mapping::place(job >> bits, half) +
+                                    own.output - (half ? share.first_rows[1] : share.first_rows[0]);
         float sum = 0;
 #pragma unroll 2
-        for (int32_t line = 0; line < part.in_team; line += 2)
-          sum += column[line * kTokens * kTokenStep] + column[(line + 1) * kTokens * kTokenStep];
+        for (int32_t line = 0; line < part.in_team; line += 2) sum += column[line * kSums] + column[(line + 1) * kSums];
         return sum;
       };
       const float totals[2] = {total(own.number >= kHalfRows), shape.is_gated ? total(true) : 0};

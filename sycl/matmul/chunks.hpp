@@ -66,6 +66,10 @@ template <class T, int Bits, int Width, int Bytes> struct Chunk<T, Codes<Bits>, 
     const Words words = Words::load(reinterpret_cast<const uint32_t*>(row + byte));
     return {kTakesOneNibble ? Words::of([&](int i) { return words[i] >> (first / 16 % 2 * 4); }) : words};
   }
+  // Of a whole block: with `is_second`, its first 16 columns are now its last.
+  Chunk half(bool is_second) const {
+    return {Words::of([&](int i) { return words[i] >> 4 * is_second; })};
+  }
   static constexpr int nibble(int run) { return run * Width / Bytes; }
   static int32_t column(int32_t number, int run) { return (number * kRuns + run) * Width; }
   static float excess(int run, Constants constants) { return sizeof(T) == 2 ? base(run) + constants.middle : 0; }
@@ -96,6 +100,10 @@ template <class T, int Bits, int Width, int Bytes> struct Chunk<T, Codes<Bits>, 
     const Highs highs = Highs::load(reinterpret_cast<const uint32_t*>(row + to_high) + high.word(quad));
     return {Low::load(row, number, 0), Highs::of([&](int i) { return highs[i] >> high.shift(quad); })};
   }
+  Chunk half(bool is_second) const {
+    const uint32_t word = Bits == 5 ? highs[0] >> 4 * is_second : is_second ? highs[Bits - 5] : highs[0];
+    return {low.half(is_second), Highs::of([&](int) { return word; })};
+  }
   static int32_t column(int32_t number, int run) { return Low::column(number, run); }
   static float excess(int, Constants constants) { return sizeof(T) == 2 ? 128 + constants.middle : 0; }
 
@@ -114,6 +122,7 @@ template <class T, int Width, int Bytes> struct Chunk<T, TableCodes, Width, Byte
   Low low;
 
   static Chunk load(const uint8_t* row, int32_t number, uint32_t) { return {Low::load(row, number, 0)}; }
+  Chunk half(bool is_second) const { return {low.half(is_second)}; }
   static int32_t column(int32_t number, int run) { return Low::column(number, run); }
   static float excess(int, Constants) { return 0; }
 

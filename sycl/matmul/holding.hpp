@@ -20,9 +20,12 @@ constexpr bool kLacksRegisters = true;
 constexpr bool kLacksRegisters = false;
 #endif
 
+// The registers hold 32 inputs. So with two rows of x, two lanes share a block of 32 codes, and each takes half of it.
+template <class Form, class Block> constexpr int kPiecesOf = kBitsOf<Form> < 8 ? Block::kInputs : 1;
+
 // What a work-item holds of x. One past the row's end holds zeros.
 struct Portion {
-  int32_t chunk;
+  int32_t piece;     // of x's row: a chunk's columns, or half of them
   float factors[2];  // for the columns of 4-bit codes' low nibbles, and of their high ones. Other forms take the first.
   bool adds_squares;
   int32_t in_row;  // the number of the chunk of weights within its row
@@ -33,10 +36,10 @@ struct Portion {
 template <class T, class Form, class Block, int Width, class Offset = uint32_t> class Holding {
   using Chunk = matmul::Chunk<T, Form, Width, kPackBytes>;
   using Input = Pack<T, Width>;
-  static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kRuns = Chunk::kRuns, kBits = kBitsOf<Form>;
-  static constexpr int kInputs = Block::kInputs, kHeldRows = kMaxHeldRows / kInputs;
-  static_assert(kInputs * kRows == kQuad);
-  static constexpr int kNibbles = kBits && kBits < 8 ? 2 : 1, kSides = kMayPair<Form> ? 2 : 1;
+  static constexpr int kRows = Block::kRows, kHalf = kRows / 2, kBits = kBitsOf<Form>;
+  static constexpr int kInputs = Block::kInputs, kHeldRows = kMaxHeldRows / kInputs, kProducts = kInputs * kRows;
+  static constexpr int kPieces = kPiecesOf<Form, Block>, kRuns = Chunk::kRuns / kPieces;
+  static constexpr int kNibbles = kBits && kBits < 8 ? 2 / kPieces : 1, kSides = kMayPair<Form> ? kNibbles : 1;
 
   struct Held {
     float inputs[kRuns][Width];
@@ -56,7 +59,7 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
 
   // `chunk` and `group` count from the halves' first rows.
   template <bool TakesTwo> Loaded load(uint32_t chunk, uint32_t group, const Portion& portion) const {
-    constexpr bool kPairs = TakesTwo && kMayPair<Form>;
+    constexpr bool kPairs = TakesTwo && kSides == 2;
     const uint32_t to_high = uint32_t(shape.length) / 2 - portion.in_row * (kPackBytes - 4 * (kBits - 4));
     Loaded to;
     unrolled<kRows>([&](int r) {
@@ -77,15 +80,14 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
   // Factors stand in for branches: with one around the norm Intel's compiler would spill, and with one around each
   // load it would wait for the last.
   Held hold(const Portion& portion, int input) {
-    const int32_t chunk = portion.chunk;
+    const int32_t first = portion.piece * kRuns * Width;
     const T* const row =
         kInputs == 1 ? x : x + std::min(first_input + input, shape.inputs - 1) * shape.x_bytes / uint32_t(sizeof(T));
     const T* const gains = gain ? gain : x;
     float own_squares = 0;
     Held held{};
     unrolled<kRuns>([&](int run) {
-      const Input raw = Input::load(row + Chunk::column(chunk, run)),
-                  own = Input::load(gains + Chunk::column(chunk, run));
+      const Input raw = Input::load(row + first + run * Width), own = Input::load(gains + first + run * Width);
       const float factor = portion.factors[run * kNibbles / kRuns];
       const float of_gain = gain ? factor : 0, shift = factor * shape.gain_shift;
       float sum = 0;
@@ -104,24 +106,30 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
 
   // Adds the products of a batch of rows to `sums`.
   template <bool TakesTwo>
-  void multiply(Item item, const Part& part, const Loaded& loaded, const Held (&held)[kInputs], float* sums) const {
-    constexpr bool kPairs = TakesTwo && kMayPair<Form>;
-    float products[kQuad], seconds[kQuad];  // by row of x, and then of weights
-    unrolled<kQuad>(
+  void multiply(Item item, const Part& part, const Portion& portion, const Loaded& loaded, const Held (&held)[kInputs],
+                float* sums) const {
+    constexpr bool kPairs = TakesTwo && kSides == 2;
+    float products[kProducts], seconds[kProducts];  // by row of x, and then of weights
+    unrolled<kProducts>(
         [&](int v) { products[v] = held[v / kRows].biases[0], seconds[v] = held[v / kRows].biases[kSides - 1]; });
+    Chunk chunks[kRows];
+    unrolled<kRows>([&](int r) {
+      chunks[r] = loaded.chunks[r];
+      if constexpr (kPieces == 2) chunks[r] = chunks[r].half(portion.piece % 2);
+    });
     unrolled<kRuns / kNibbles>([&](int run) {
       unrolled<Width>([&](int i) {
-        unrolled<kQuad>([&](int v) {
+        unrolled<kProducts>([&](int v) {
           unrolled<kNibbles>([&](int nibble) {
             const int own = run + nibble * kRuns / kNibbles;
-            const float weight = loaded.chunks[v % kRows].value(own, i, shape.constants, share.table);
+            const float weight = chunks[v % kRows].value(own, i, shape.constants, share.table);
             float& sum = kPairs && nibble ? seconds[v] : products[v];
             sum = sycl::fma(weight, held[v / kRows].inputs[own][i], sum);
           });
         });
       });
     });
-    unrolled<kBits ? kQuad : 0>([&](int v) {
+    unrolled<kBits ? kProducts : 0>([&](int v) {
       const int r = v % kRows;
       const float scale = shape.widened(loaded.scales[r]);
       products[v] *= scale;
@@ -131,22 +139,21 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
         products[v] = sycl::fma(shape.offset(shape.widened(loaded.shifts[r]), scale), held[v / kRows].sum, products[v]);
       }
     });
-    fold(item, part, products, [&](int v, float sum) { sums[first_sum(v)] += sum; });
+    fold(item, part, products,
+         [&](uint32_t v, float sum) { sums[kInputs == 1 ? v : v / kRows * kHeldRows + v % kRows] += sum; });
   }
 
-  // Of the products that the lane with this place in a quad keeps.
-  static uint32_t first_sum(uint32_t place) { return kInputs == 1 ? place : place / kRows * kHeldRows + place % kRows; }
-
   template <bool TakesTwo, class Ready> void sweep(Item item, const Part& part, float* sums, Ready ready_table) {
-    const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1), chunks = chunks_of<Form>(shape);
+    const int32_t lane = item.get_local_id(1), lanes = item.get_local_range(1);
+    const int32_t pieces = chunks_of<Form>(shape) * kPieces;
 #pragma nounroll
-    for (int32_t start = 0; start < chunks; start += lanes) {
-      const uint32_t chunk = std::min(start + lane, chunks - 1);
-      const uint32_t group = shape.group_size.divide(Chunk::column(chunk, 0)).quotient;
-      const bool exists = start + lane < chunks;
-      const Portion portion{int32_t(chunk), {float(exists), float(exists)}, exists, int32_t(chunk)};
+    for (int32_t start = 0; start < pieces; start += lanes) {
+      const uint32_t piece = std::min(start + lane, pieces - 1), chunk = piece / kPieces;
+      const uint32_t group = shape.group_size.divide(piece * kRuns * Width).quotient;
+      const bool exists = start + lane < pieces;
+      const Portion portion{int32_t(piece), {float(exists), float(exists)}, exists, int32_t(chunk)};
       run_down<TakesTwo>(item, part, chunk, group, portion, sums, [&] {
-        if (start == 0) ready_table();
+        if (kInputs == 1 && start == 0) ready_table();
       });
     }
   }
@@ -159,8 +166,8 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
 
   // Calls `body(std::bool_constant<TakesTwo>{})`.
   template <class Body> static auto with_numbers(bool has_shifts, const Shape& shape, Body body) {
-    if constexpr (kBits == 0 || kBits == 6) {
-      return body(std::bool_constant<kBits == 6>{});
+    if constexpr (kBits == 0 || kBits == 6 || (kHasTable<Form> && kPieces == 2)) {
+      return body(std::bool_constant<kSides == 2>{});
     } else {
       return (kHasTable<Form> ? shape.group_size.value == 16 : has_shifts) ? body(std::true_type{})
                                                                            : body(std::false_type{});
@@ -181,11 +188,12 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
       meanwhile();
       unrolled<kInputs>([&](int input) { held[input] = hold(portion, input); });
     };
-    if constexpr (kLacksRegisters && kNibbles == 2 && (TakesTwo || kInputs > 1 || !std::is_same_v<Form, Codes<4>>)) {
+    if constexpr (kLacksRegisters &&
+                  (kInputs > 1 || (kNibbles == 2 && (TakesTwo || !std::is_same_v<Form, Codes<4>>)))) {
       hold_all();
 #pragma nounroll
       for (int32_t row = 0; row < rows; row += kRows, chunk += kHalf * shape.packs, group += kHalf * shape.groups)
-        multiply<TakesTwo>(item, part, load<TakesTwo>(chunk, group, portion), held, sums + row);
+        multiply<TakesTwo>(item, part, portion, load<TakesTwo>(chunk, group, portion), held, sums + row);
       return;
     }
     Loaded loaded = load<TakesTwo>(chunk, group, portion);
@@ -199,9 +207,9 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
 #pragma nounroll
     for (int32_t row = 0; row < rows; row += 2 * kRows) {
       const Loaded second = next();
-      multiply<TakesTwo>(item, part, loaded, held, sums + row);
+      multiply<TakesTwo>(item, part, portion, loaded, held, sums + row);
       if (row + 2 * kRows < rows) loaded = next();
-      multiply<TakesTwo>(item, part, second, held, sums + row + kRows);
+      multiply<TakesTwo>(item, part, portion, second, held, sums + row + kRows);
     }
   }
 
@@ -217,8 +225,8 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
     const Result<T> early = result();
     float* const own_sums = sums[part.number];
     // Each sum is cleared by the lane that then adds to it.
-    if (part.place < kQuad)
-      unrolled<kHeldRows / kRows>([&](int v) { own_sums[v * kRows + first_sum(part.place)] = 0; });
+    if (part.place < kQuad) unrolled<kMaxHeldRows / kQuad>([&](int v) { own_sums[v * kQuad + part.place] = 0; });
+    if constexpr (kInputs > 1) ready_table();
     with_numbers(share.halves[0].shifts, shape,
                  [&](auto takes_two) { sweep<VALUE_OF(takes_two)>(item, part, own_sums, ready_table); });
     if (shape.is_normed) fold(item, part, squares, [&](int v, float sum) { own_sums[kMaxHeldRows + v] = sum; });

@@ -17,7 +17,8 @@ namespace units {
 template <int Lanes> struct Dpas {
   static constexpr int kTiles = 2;  // More would take more local memory than a core has for its work-items.
   static constexpr int kLanes = Lanes, kHalfRows = Lanes, kTokens = kTiles * kTile, kParts = 8, kLeastParts = 8;
-  static constexpr int kTokenStep = 2 * kHalfRows;
+  static constexpr int kSums = 2 * kTokens * kHalfRows;
+  static int32_t place(int32_t token, int32_t half) { return (half * kTokens + token) * kHalfRows; }
   static constexpr int kTurn = 2;
   static constexpr bool kTakesExcess = true;
 
@@ -61,7 +62,7 @@ template <int Lanes> struct Dpas {
     const Operands<T, Form>& own;
     const int32_t lane;
 
-    void add(int32_t step, const typename Operands<T, Form>::Row& row, Eight<float> (&sums)[kTiles]) const {
+    void add(int32_t step, const typename Operands<T, Form>::Row& row, float (&sums)[kTiles][kTile]) const {
       const auto number = [&](int i) { return step * kChunks + i; };
       Chunk<T, Form> chunks[kChunks];
       typename Operands<T, Form>::Numbers numbers[kChunks];
@@ -86,9 +87,10 @@ template <int Lanes> struct Dpas {
         unrolled<kTiles>([&](int t) {
           if (t && own.tokens <= t * kTile) return;
           const int32_t at = span * kSlices * kTokens + t * kTile;
-          Eight<float> excess = {}, &sum = sums[t];
+          float (&sum)[kTile] = sums[t];
+          Eight<float> excess = {}, products;
           if constexpr (kCentre) excess = *reinterpret_cast<const Eight<float>*>(excesses + at);
-          Eight<float> products = kBits ? excess : sum;
+          unrolled<kTile>([&](int m) { products[m] = kBits ? excess[m] : sum[m]; });
           unrolled<kSlices>(
               [&](int s) { products = dpas<T>(item, load(inputs + (at + s * kTokens) * kSlice), pairs[s], products); });
           unrolled<kTile>([&](int m) {
@@ -107,11 +109,12 @@ template <int Lanes> struct Dpas {
       const int32_t line = sycl::group_broadcast(item.get_sub_group(), own.line);
 #pragma nounroll
       for (int32_t half = 0; half < 2; ++half) {
-        Eight<float> sums[kTiles] = {};
+        float sums[kTiles][kTile] = {};
 #pragma nounroll
         for (int32_t step = line; step * kChunks < own.layout.chunks; step += own.lines)
           add(step, own.row(half, lane), sums);
-        unrolled<kTokens>([&](int t) { out[t * kTokenStep + half * kHalfRows + lane] = sums[t / kTile][t % kTile]; });
+        own.leave_table(item);
+        unrolled<kTokens>([&](int t) { out[place(t, half) + lane] = sums[t / kTile][t % kTile]; });
       }
     }
   };

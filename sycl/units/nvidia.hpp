@@ -9,6 +9,8 @@ template <int Tiles> struct Mma {
   static constexpr int kLanes = 32, kHalfRows = 16, kTokens = Tiles * kTile, kParts = Tiles > 2 ? 8 : 16,
                        kLeastParts = 4;
   static constexpr int kTokenStep = 2 * kHalfRows + 4;  // among the sums, which the lanes then store to 32 banks
+  static constexpr int kSums = kTokens * kTokenStep;
+  static int32_t place(int32_t token, int32_t half) { return token * kTokenStep + half * kHalfRows; }
   static constexpr int kTurn = 4;
   static constexpr bool kTakesExcess = false;
 
@@ -23,6 +25,7 @@ template <int Tiles> struct Mma {
       typename Operands<T, Form>::Numbers numbers[kRows];
     };
 
+    const Item item;
     const Operands<T, Form>& own;
     const int32_t lane;
     float sums[2][Tiles][4] = {};
@@ -109,7 +112,7 @@ template <int Tiles> struct Mma {
     }
 
    public:
-    Sweep(Item item, const Operands<T, Form>& own) : own(own), lane(item.get_local_id(1) % kLanes) {}
+    Sweep(Item item, const Operands<T, Form>& own) : item(item), own(own), lane(item.get_local_id(1) % kLanes) {}
 
     // Two steps a trip, each in flight while the other is multiplied.
     void run(float* out) {
@@ -124,10 +127,10 @@ template <int Tiles> struct Mma {
         if (step + 2 * own.lines < steps) first = load(step + 2 * own.lines);
         multiply(second, step + own.lines);
       }
+      own.leave_table(item);
       unrolled<2 * Tiles * 4>([&](int n) {
         const int half = n / 4 / Tiles, t = n / 4 % Tiles, i = n % 4;
-        out[(t * kTile + lane % 4 * 2 + i % 2) * kTokenStep + half * kHalfRows + i / 2 * 8 + lane / 4] =
-            sums[half][t][i];
+        out[place(t * kTile + lane % 4 * 2 + i % 2, half) + i / 2 * 8 + lane / 4] = sums[half][t][i];
       });
     }
   };

@@ -85,6 +85,9 @@ uint32_t pair_of(const Chunk<T, Form>& chunk, int pair, const Layout& layout, co
   }
 }
 
+// A mapping has `Sweep`, which leaves a sub-group's kSums products in local memory, with a half's rows from
+// `place(token, half)`. A work-group has up to kParts sub-groups. Staging gives a token kTurn packs at a time.
+
 // What a sub-group multiplies: its team's rows of weights by a block of staged tokens, in every `lines`-th step.
 template <class T, class Form> struct Operands {
   const Share<T>& share;
@@ -94,6 +97,11 @@ template <class T, class Form> struct Operands {
   const float* excesses;  // likewise
   const uint32_t* table;  // in local memory
   int32_t tokens, line, lines;
+
+  // The table lies where the last sums go: Intel's GPUs round a work-group's local memory up in large steps.
+  void leave_table(Item item) const {
+    if constexpr (matmul::kHasTable<Form>) sycl::group_barrier(item.get_group());
+  }
 
   // A lane's row of a half. Addresses are a pointer that all lanes share and 32 bits, which saves registers.
   struct Row {

@@ -47,7 +47,6 @@ template <class T> class Stage {
     auto& counts = *sycl::ext::oneapi::group_local_memory_for_overwrite<int32_t[kMaxExperts + 1]>(item.get_group());
     const int32_t lane = item.get_local_id(1), size = 1 << shape.block_bits;
     const auto each = [&](int32_t count, auto body) {
-#pragma nounroll
       for (int32_t i = lane; i < count; i += item.get_local_range(1)) body(i);
     };
     const auto expert_of = [&](int32_t number) {
