@@ -1,6 +1,7 @@
 """Short prompts, and the new tokens of a later turn, go through the plan. Longer ones write their keys once."""
 
 import copy
+import warnings
 from unittest import mock
 
 import pytest
@@ -89,6 +90,8 @@ def test_prompts_that_the_plan_would_read_otherwise_go_through_forward(models, d
     cases = [
         {"inputs_embeds": stock.get_input_embeddings()(ids).detach()},
         {"input_ids": ids, "position_ids": places * 2},
+        {"input_ids": ids, "position_ids": places + 0.5},
+        {"input_ids": ids, "logits_to_keep": places[0, :1]},
         {"input_ids": ids, "attention_mask": (places != 2).long()},
         {"input_ids": ids, "is_causal": False},
     ]
@@ -96,6 +99,14 @@ def test_prompts_that_the_plan_would_read_otherwise_go_through_forward(models, d
         with prompts_through("plan") as read, mock.patch.object(type(stock), "_validate_model_kwargs"):
             assert_same_output(run(model, inputs), run(stock, inputs))
         assert all(shape == (1, 3) for shape in read)  # a trial's
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+def test_ids_of_another_dtype_raise(dtype, models, device):
+    ids = tokens(1, 6, device).to(dtype)
+    with prompts_through("plan"), warnings.catch_warnings(), pytest.raises(RuntimeError, match="Long, Int"):
+        warnings.simplefilter("ignore")  # that the embedding is left to PyTorch
+        models[1].generate(ids, max_new_tokens=1)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
@@ -231,6 +242,29 @@ def test_a_change_takes_effect_though_a_gpu_starts_on_the_prompt_first(change, d
     assert old and torch.equal(got.sequences, expected.sequences)
     assert_close(torch.stack(got.logits), torch.stack(expected.logits))
     xpu_ops.check_errors()
+
+
+def test_an_interrupted_check_keeps_a_changed_models_keys_out_of_the_cache(device, monkeypatch):
+    monkeypatch.setattr(Sampler, "is_asynchronous", True)
+    model, inputs = pair("llama", device)[1], unpadded(device, 1, 5)
+    with prompts_through("plan"):
+        before = copy.deepcopy(cache := cache_of(first := run(model, inputs, max_new_tokens=2)))
+        model.model.embed_tokens.register_forward_hook(lambda *x: -x[2])
+        monkeypatch.setattr(Snapshot, "weights_if_unchanged", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            run(model, next_turn(inputs, first) | {seams.cache_parameter(model): cache})
+    assert_same_cache(cache, before)
+
+
+def test_no_prompt_starts_on_the_device_that_the_model_has_left(device, monkeypatch):
+    """Its old weights stay alive, as a state dict would keep them."""
+    monkeypatch.setattr(Sampler, "is_asynchronous", True)
+    model = pair("llama", device)[1]
+    run(model, unpadded(device, 1, 5), max_new_tokens=2)
+    old = model.state_dict()
+    model.to("meta")
+    with mock.patch.object(engine._Engine, "lease") as confirmed:
+        assert old and engine.lease(model, 1, is_in_haste=True) is confirmed.return_value
 
 
 def test_a_gpu_reads_the_prompt_while_the_model_is_compared_with_its_snapshot(models, device, monkeypatch):

@@ -106,10 +106,12 @@ class _Engine:
         self.last_call: DecodeVerdict | None = None
         self.tokens_a_step = 1.0
 
-    def unconfirmed_lease(self, batch_size: int) -> Lease | None:
+    def unconfirmed_lease(self, model: Any, batch_size: int) -> Lease | None:
         if self.refusal or not (self.snapshot and self.traced and (pool := self.traced.pool(batch_size))):
             return None
-        if not pool[-1].single.sampler.is_asynchronous or (weights := self.traced.step.weights()) is None:
+        if not pool[-1].single.sampler.is_asynchronous or model.device != self.traced.program.device:
+            return None
+        if (weights := self.traced.step.weights()) is None:
             return None
         return Lease(pool.pop(), self.traced, weights, pool, self.uses_graph, self.snapshot, is_confirmed=False)
 
@@ -160,7 +162,7 @@ def lease(model: nn.Module, batch_size: int, is_in_haste: bool = False) -> Lease
     """
     engine = _engine_of(model)
     with engine.lock:
-        return (is_in_haste and engine.unconfirmed_lease(batch_size)) or engine.lease(model, batch_size)
+        return (is_in_haste and engine.unconfirmed_lease(model, batch_size)) or engine.lease(model, batch_size)
 
 
 def set_launch_mode(model: nn.Module, *, uses_graph: bool) -> None:

@@ -43,6 +43,16 @@ class NewTokens(NamedTuple):
             raise Unplannable("its positions or its mask are not one for each token")
         return cls(ids, positions, mask, inputs.get(_MODALITIES))
 
+    @classmethod
+    def of_prompt(cls, model: Any, inputs: dict[str, Any], cache: Any, cached: int, batch_size: int) -> "NewTokens":
+        """Its ids, unlike a later token's, are the caller's own. Raises `Unplannable`."""
+        new = cls.of(model, inputs, cache, cached, (batch_size, inputs["input_ids"].shape[1]))
+        if not {new.ids.dtype, new.positions.dtype} <= {torch.int32, torch.int64}:
+            raise Unplannable("its ids or its positions are neither int32 nor int64")
+        if isinstance(inputs.get("logits_to_keep"), Tensor):
+            raise Unplannable("it names the tokens whose logits it wants")
+        return new
+
     def first_positions(self, reads_ids: bool) -> Tensor:
         """As [batch, 1], if the tokens are text at consecutive positions. `reads_ids` is the plan's need."""
         positions, (batch_size, length) = self.positions, self.ids.shape

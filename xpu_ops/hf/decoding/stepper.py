@@ -10,7 +10,7 @@ from ...decode import Unplannable
 from ...runtime import private
 from . import caches, seams
 from .drafting import Drafts
-from .engine import Lease, ModelChanged, note, note_call
+from .engine import Lease, note, note_call
 from .inputs import NewTokens
 from .mirror import Mirror
 from .session import Session, room_for
@@ -140,7 +140,8 @@ class Stepper:
         self._steps_behind += 1
 
     def finish(self) -> None:
-        self._leave_plan(self._is_cache_wanted)
+        """What an unconfirmed lease has read stays out of the cache."""
+        self._leave_plan(self._is_cache_wanted and self._lease.is_confirmed)
 
     def _read_on_plan(self, inputs: dict[str, Any], most_steps: int) -> bool:
         """A prompt with padding is left to `forward`, as is what a model computes for such tokens."""
@@ -148,7 +149,7 @@ class Stepper:
         if ids is None or not ids.numel() or not rule.takes(ids.numel(), cached):
             return False
         try:
-            new = NewTokens.of(self._model, inputs, self.cache, cached, (len(self._lease.plan.ids), ids.shape[1]))
+            new = NewTokens.of_prompt(self._model, inputs, self.cache, cached, len(self._lease.plan.ids))
             if self._is_padded and (new.mask is None or not bool(new.mask[:, cached:].all())):
                 return False
             self._lease.check_runs(self._model)
@@ -156,9 +157,6 @@ class Stepper:
                 self._lease.confirm()
             self.logits = self._enter_plan(new, ids.shape[1] + most_steps).read(ids, rule.least, rule.most)
             self._lease.confirm()
-        except ModelChanged:
-            self._leave_plan(is_cache_wanted=False)
-            raise
         except Unplannable as reason:
             note(self._model, "reads its prompt through forward", reason)
             self._leave_plan()
