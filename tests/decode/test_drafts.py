@@ -27,6 +27,7 @@ from tests.decode.models import each_model, shared_twins
 from tests.decode.test_callers_code import as_option, each_role, own_cache
 from tests.decode.test_generate import IN_THE_KERNEL, IN_TORCH, Collector
 from tests.hf.tiny import VOCABULARY, tiny_model, tokens
+from tests.weights.test_wrappers import tiny_wrapper
 from xpu_ops.decode import state
 from xpu_ops.decode.sampler import Sampler, random_state
 from xpu_ops.engine.foresight import Foresight
@@ -233,6 +234,32 @@ def test_a_draft_model_that_is_often_wrong(is_patched, device, either_pace):
         got = run(model, prompt(device), **options, **own_cache(model), assistant_model=assistant)
     assert_same_output(got, run(stock, prompt(device), **options))
     assert max(map(len, steps)) == 4 and 1 < engine.tokens_a_step(model) < 3
+
+
+def test_a_draft_models_dropout_leaves_the_random_numbers(models, device):
+    assistant = tiny_model("llama", attention_dropout=0.3).to(device).train()
+    with all_drafts() as steps:
+        got = generate(models[1], prompt(device), do_sample=True, assistant_model=assistant)
+    assert steps and assistant.training and got == generate(models[0], prompt(device), do_sample=True)
+
+
+def test_a_draft_model_with_an_adapter_drafts_for_the_plan(models, device):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
+    assistant = peft.get_peft_model(copy.deepcopy(models[0]), config).eval()
+    with all_drafts():
+        got = generate(models[1], prompt(device), do_sample=True, assistant_model=assistant)
+    assert got == generate(models[0], prompt(device), do_sample=True) and engine.tokens_a_step(models[1]) >= 4
+
+
+def test_a_draft_model_forgets_the_positions_of_its_last_call(device):
+    stock, options = tiny_wrapper("qwen3_5").to(device), {"suppress_tokens": [127], "eos_token_id": None}
+    xpu_ops.patch(model := copy.deepcopy(stock))
+    expected = generate(stock, prompt(device), **options)
+    generate(stock, {"input_ids": tokens(2, 5, device)}, **options, max_new_tokens=2)
+    with all_drafts() as steps:
+        assert generate(model, prompt(device), **options, assistant_model=stock) == expected
+    assert steps
 
 
 def test_a_draft_model_with_another_vocabulary_goes_through_transformers(models, device, caplog):

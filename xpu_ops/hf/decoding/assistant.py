@@ -22,24 +22,31 @@ class ForwardReader:
         self.sampler, self._model, self._name = sampler, model, seams.cache_parameter(model)
         self.longest: float = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._options = seams.last_logits_only(model)
+        self._takes_positions = seams.takes_positions(model)
+        self._may_draw = any(module.training for module in model.modules())  # as dropout does
         self._cache = self._ahead = None
-        self._length = 0
+        self._length = self._length_ahead = 0
 
     def read(self, text: list[int]) -> Tensor:
-        logits, self._cache = self._forward(self._unread(text), self._cache)
-        self._length, self._ahead = len(text), None
+        logits, self._cache = self._forward(self._unread(text), self._cache, self._length)
+        self._length, self._length_ahead, self._ahead = len(text), len(text), None
         return logits
 
     def step(self) -> Tensor:
         cache = copy_of(self._cache) if self._ahead is None else self._ahead
-        logits, self._ahead = self._forward(self.sampler.tokens[None], cache)
+        logits, self._ahead = self._forward(self.sampler.tokens[None], cache, self._length_ahead)
+        self._length_ahead += 1
         return logits
 
     def _unread(self, text: list[int]) -> Tensor:
         return torch.tensor([text[self._length :]], device=self.sampler.tokens.device)
 
-    def _forward(self, ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
-        outputs = self._model(input_ids=ids, use_cache=True, return_dict=True, **{self._name: cache}, **self._options)
+    def _forward(self, ids: Tensor, cache: Any, start: int) -> tuple[Tensor, Any]:
+        device, options = ids.device, {self._name: cache, **self._options}
+        if self._takes_positions:  # or an M-RoPE model would shift them as in its last call of `generate`
+            options["position_ids"] = torch.arange(start, start + ids.shape[1], device=device)[None]
+        with torch.random.fork_rng([] if ids.is_cpu else [device], self._may_draw, device_type=device.type):
+            outputs = self._model(input_ids=ids, use_cache=True, return_dict=True, **options)
         return outputs.logits[:, -1], outputs[self._name]
 
 

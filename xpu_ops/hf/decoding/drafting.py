@@ -43,10 +43,15 @@ class Drafts(NamedTuple):
 _standing: weakref.WeakKeyDictionary[Any, DraftRequest] = weakref.WeakKeyDictionary()
 
 
+def set_standing_request(model: Any, request: DraftRequest) -> None:
+    """Calls that name no drafts get these. One that the plan refuses runs transformers' plain loop, with none."""
+    _standing[model] = request
+
+
 @contextlib.contextmanager
 def standing_request(model: Any, request: DraftRequest) -> Iterator[None]:
-    """Within it, calls that name no drafts get these. A benchmark so times drafts of its own making."""
-    _standing[model] = request
+    """For a while. A benchmark so times drafts of its own making."""
+    set_standing_request(model, request)
     try:
         yield
     finally:
@@ -75,6 +80,7 @@ def assisted_request(model: Any, ids: Tensor, config: Any, assistant: Any, has_o
         return DraftRequest(MAX_DRAFTS)
     if has_own_tokenizer:
         raise Unplannable("its draft model has another vocabulary")
+    assistant = seams.without_adapter_wrapper(assistant)
     check_assistant(model, assistant)
     return DraftRequest(assistant.generation_config.num_assistant_tokens or MAX_DRAFTS, assistant)
 

@@ -90,6 +90,15 @@ def needs_target(assistant: Any) -> bool:
     return is_gemmas or not takes_cache or assistant.config.is_encoder_decoder
 
 
+def without_adapter_wrapper(model: Any) -> Any:
+    """PEFT's wrapper hides what `forward` takes. The model inside it holds the adapted layers."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def takes_positions(model: nn.Module) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
 def last_logits_only(model: nn.Module) -> dict[str, int]:
     return {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
 
