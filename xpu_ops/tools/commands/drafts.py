@@ -6,7 +6,9 @@ from typing import Any
 
 import xpu_ops
 
+from ...engine.lookup import LookupDrafter
 from ...engine.speculation import MAX_DRAFTS
+from ...hf.decoding.drafting import DraftRequest, set_standing_request
 from ..models import ModelChoice
 
 _WAYS = ("lookup", "head", "none")
@@ -16,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--draft",
         metavar="WAY",
-        help="what guesses the next tokens, which never changes them: lookup, in the text so far; head, Qwen3.5's own; "
-        "a smaller model's name or folder; or none (default: lookup)",
+        help="what guesses the next tokens, for speed: lookup, in the text so far; head, Qwen3.5's own; a smaller "
+        "model's name or folder; or none, with which 16-bit answers repeat exactly (default: lookup)",
     )
 
 
@@ -34,7 +36,9 @@ def load(source: ModelChoice, way: str | None) -> tuple[Any, dict[str, Any]]:
         raise ValueError(f"--draft needs the decode plan, and {source.name} is {verdict}")
     if draft:
         return model, {"assistant_model": draft.model()}
-    return model, {} if way == "head" else {"prompt_lookup_num_tokens": MAX_DRAFTS}
+    if way != "head":  # for `prompt_lookup_num_tokens`, transformers 4 would make a KV cache without windows
+        set_standing_request(model, DraftRequest(MAX_DRAFTS, look_up=LookupDrafter))
+    return model, {}
 
 
 def _draft_model(source: ModelChoice, name: str) -> ModelChoice:
