@@ -11,12 +11,14 @@ import transformers
 
 import xpu_ops
 from tests.commands.support import save_checkpoint
-from tests.decode.compare import all_drafts
+from tests.decode.compare import all_drafts, pair
 from tests.hf.tiny import tiny_config, tokens
 from tests.support import CPU
 from xpu_ops import cli
+from xpu_ops.engine.pacing import Pacer
 from xpu_ops.hf.checkpoint.matrices import find_matrices
 from xpu_ops.hf.checkpoint.quantizing import Recipe
+from xpu_ops.hf.decoding.session import Session
 from xpu_ops.hf.experts import is_experts
 from xpu_ops.tools import memory
 from xpu_ops.tools.bench import decode as bench_decode
@@ -63,10 +65,24 @@ def test_it_counts_what_a_step_reads_and_survives_a_peer(device, tmp_path, capsy
 
 
 def test_it_times_each_kind_of_step(device, tmp_path, capsys):
-    with mock.patch.object(steps, "_ROUNDS", 1):
+    verify = mock.patch.object(Session, "verify", autospec=True, side_effect=Session.verify)
+    with (
+        mock.patch.object(steps, "_ROUNDS", 1),
+        mock.patch.object(Pacer, "best_count", return_value=0),
+        verify as calls,
+    ):
         results = bench(device, tmp_path, "--steps", "--dtype", "float32")
+    # Of the two long calls and the short one, which differ by 4 steps of 8 tokens.
+    assert [len(call.args[1]) for call in calls.call_args_list].count(8) == 5 + 1 + 5
     assert results["the first token, for a prompt of 16"] > 0 and "a step at batch size 32" in results
     assert capsys.readouterr().out.count(" ms\n") == len(results) == 10
+
+
+def test_it_gives_no_figure_for_drafts_that_a_model_does_not_take(device):
+    model = pair("llama", device, rope_scaling={"rope_type": "dynamic", "factor": 4.0})[1]
+    few = mock.patch.multiple(steps, _ROUNDS=1, BATCH_SIZES=(1,), PROMPTS=())
+    with few, pytest.raises(RuntimeError, match="verifies no drafts: its RoPE frequencies"):
+        list(steps.measure_steps(model, 4, 2))
 
 
 def test_it_times_drafts_on_texts(device, tmp_path):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...decode import Unplannable
 from ...engine.drafter import HitRate
 from ...engine.lookup import LookupDrafter
 from ...engine.pacing import Pacer
@@ -82,8 +83,20 @@ def measure_steps(model: Any, prompt: int, tokens: int, **options: Any) -> Itera
         yield f"the first token, for a prompt of {length}", medians(timed_call(model, 1, length, **options), 1)[0]
     first, few = medians(timed_call(model, 1, prompt, **options), 1, _FEW_TOKENS)
     yield "a call, beyond its first token and its steps", few - first - (_FEW_TOKENS - 1) * steps[1]
+    _check_drafts(model)
     with standing_request(model, DraftRequest(_VERIFIED - 1, look_up=_WrongLookup, pacer=_Unpaced)):
         # The last steps of a call take fewer drafts, so both calls have them all.
         yield f"a step that verifies {_VERIFIED} tokens of one sequence", step(least=_VERIFIED + 1)
     with standing_request(model, DraftRequest(MAX_DRAFTS, look_up=_WrongLookup)):
         yield "a token with look-up on, where no draft is ever right", step()
+
+
+def _check_drafts(model: Any) -> None:
+    """`generate` would go on without them, and a plain step would pass for one with drafts."""
+    lease = engine.lease(model, 1)
+    try:
+        lease.check_runs(model)
+    except Unplannable as reason:
+        raise RuntimeError(f"bench decode: the model verifies no drafts: {reason}") from None
+    finally:
+        lease.give_back()
