@@ -154,7 +154,7 @@ def judge(kernel: Kernel, target: Target, code: Code | str) -> tuple[str, list[s
         return line, [f"does not compile: {code}"]
     faults = code.faults(kernel.is_wide, kernel.is_one_long_loop, kernel.high_bytes)
     if kernel.matrix_lanes and not code.matrix_instructions:
-        faults.append("has no dpas")
+        faults.append("its main loop has no dpas")
     if (code.local or 0) > kernel.most_local:
         faults.append(f"takes {code.local} bytes of local memory, past {kernel.most_local}")
     if kernel.weights_per_pass:

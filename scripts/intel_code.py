@@ -26,7 +26,7 @@ class Code:
     loop_instructions: int  # one pass of the main loop; 0 where no loop has a wide load
     loop_loads: list[int]
     loop_barriers: int = 0  # and fences of global memory, in a pass of the main loop or of another that loads as much
-    matrix_instructions: int = 0
+    matrix_instructions: int = 0  # in a pass of the main loop
     local: int | None = None  # a work-group's bytes of local memory, unless the compiler is too old to say
 
     @classmethod
@@ -38,12 +38,11 @@ class Code:
             # An access by one lane for the whole sub-group, (M1_NM, 1), fetches a uniform value.
             return _bytes_of(rf"lsc_{kind}\.ugm\S* \(M\d+, \d+\).*?:{_ELEMENTS}", virtual_assembly)
 
-        figures = figure("instCount"), figure("spill size"), figure("private memory size")
+        # An array that is indexed at run time may go to global memory, which the compiler's own figure leaves out.
+        stored = sum(_bytes_of(rf"store\.ugm\.{_ELEMENTS}\..*address space: private", assembly))
+        figures = figure("instCount"), figure("spill size"), figure("private memory size") or stored
         local = None if description is None else max(map(int, re.findall(r"slm_size: +(\d+)", description)), default=0)
-        matrix_instructions = len(re.findall(_MATRIX, assembly))
-        return cls(
-            simd, *figures, accesses("load"), accesses("store"), *_main_loop(assembly), matrix_instructions, local
-        )
+        return cls(simd, *figures, accesses("load"), accesses("store"), *_main_loop(assembly), local)
 
     def faults(self, is_wide: bool, by_main_loop: bool = False, high_bytes: int = 0) -> list[str]:
         """`high_bytes` hold the high bits of codes, of which a work-item has too few for a wide access."""
@@ -77,10 +76,10 @@ def _bytes_of(pattern: str, text: str) -> list[int]:
     return [int(bits) // 8 * int(count or 1) for bits, count in re.findall(pattern, text)]
 
 
-def _main_loop(assembly: str) -> tuple[int, list[int], int]:
-    """The instructions, loads and barriers of the innermost loop with most wide loads. Both sides of a branch count.
+def _main_loop(assembly: str) -> tuple[int, list[int], int, int]:
+    """The instructions, loads, barriers and dpas of the innermost loop with most wide loads.
 
-    Of loops with the matrix instruction it is the shortest, which takes the usual weights.
+    Both sides of a branch count. Of loops with the matrix instruction it is the shortest.
     """
     lines: list[str] = []
     labels: dict[str, int] = {}
@@ -101,12 +100,13 @@ def _main_loop(assembly: str) -> tuple[int, list[int], int]:
         return [start for start in loops if not any(start < other < ends[start] for other in loops)]
 
     lengths = {start: ends[start] - start for start in innermost([start for start in ends if wide[start]])}
-    on_units = [start for start in lengths if re.search(_MATRIX, "\n".join(lines[start : ends[start]]))]
+    products = {start: len(re.findall(_MATRIX, "\n".join(lines[start : ends[start]]))) for start in lengths}
+    on_units = list(filter(products.__getitem__, lengths))
     long = [start for start, length in lengths.items() if 4 * length >= max(lengths.values())]  # unlike an adapter's
     main = min(on_units, key=lengths.__getitem__) if on_units else max(long, key=wide.__getitem__, default=None)
     if main is None:
-        return 0, [], 0
+        return 0, [], 0, 0
     # Attention has a loop over the keys and another over the values.
     peers = innermost([start for start in ends if sum(loads[start]) >= wide[main] * WIDE_BYTES])
     barriers = (sum(bool(re.search(_BARRIER, line)) for line in lines[start : ends[start]]) for start in [main, *peers])
-    return ends[main] - main, loads[main], max(barriers)
+    return ends[main] - main, loads[main], max(barriers), products[main]

@@ -66,6 +66,11 @@ def test_spills_and_narrow_accesses_are_faults():
     assert code.faults(True, high_bytes=8) == ["spills 64 bytes"]
 
 
+def test_private_arrays_in_global_memory_are_a_fault():
+    store = "store.ugm.d32x4.a64.wb.wb (16|M0) [r8:2] r5:4 // address space: private; ; $4\n"
+    assert Code.read(2 * store, "", 16).faults(False) == ["takes 32 bytes of private memory"]
+
+
 def test_the_main_loop_is_the_innermost_with_most_wide_loads():
     load, add = "  load.ugm.d32x4.a64 (16|M0) r2:4 [r8:2] // $1", "  add (16|M0) r1 r1 r2"
     inner = ["_0_3:", load, "// B004", "(W&f0.0) jmpi _0_4", add, "_0_4:", load, "(f0.0) goto.b (16|M0) _0_5 _0_3"]
@@ -120,7 +125,7 @@ def test_the_4_bit_product_has_a_budget(loop, faults):
 def test_a_kernel_for_matrix_units_must_use_them_and_suits_only_its_gpus():
     kernel = audit_intel.Kernel(Path(), "units::Product<F16, matmul::Dense, units::Dpas<8> >")
     assert [target for target in audit_intel.TARGETS if kernel.suits(target)] == [ARC]
-    for body, faults in ("dpas.8x8 (8|M0) r1:f r1:f r2:hf r3:hf", []), ("nop", ["has no dpas"]):
+    for body, faults in ("dpas.8x8 (8|M0) r1:f r1:f r2:hf r3:hf", []), ("nop", ["its main loop has no dpas"]):
         code = Code.read(f"_0_1:\nload.ugm.d32x4.a64 r2\n{body}\njmpi _0_1", "", 8)
         assert audit_intel.judge(kernel, ARC, code)[1] == faults
 

@@ -163,6 +163,7 @@ template <class T, class Form, class Width> void start(Queue& queue, const Call&
       if (fewest_rows >= 4 && shape.inputs <= kFewInputs) return hold(Block<2, 4, 2>{});
     } else {
       if (shape.inputs == 1) return walk(Block<1, 4, 1>{});
+      if (shape.inputs <= kFewInputs) return walk(Block<kFewInputs, 4, 1>{});
     }
     walk(Block<kMaxInputs, 4, 1>{});
   }

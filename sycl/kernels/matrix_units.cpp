@@ -155,7 +155,7 @@ void start(Queue& queue, const Call& call, const Routes* routes, float* products
   layout.blocks = Divisor::of(blocks);
   layout.chunks = shape.length / (kRuns * kRun);
   layout.length = ceil_div(layout.chunks, kChunks) * kChunks * kRuns * kRun;
-  layout.bases = kBases<T>;
+  layout.bases = kBases<T, Form>;
   layout.is_usual = all.bits ? !all.shifts() && shape.group_size.value % 32 == 0 : !routes || !routes->is_transposed;
 
   Staging staging{};

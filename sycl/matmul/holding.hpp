@@ -83,7 +83,7 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
     const int32_t first = portion.piece * kRuns * Width;
     const T* const row =
         kInputs == 1 ? x : x + std::min(first_input + input, shape.inputs - 1) * shape.x_bytes / uint32_t(sizeof(T));
-    const T* const gains = gain ? gain : x;
+    const T* const gains = gain ? gain : row;
     float own_squares = 0;
     Held held{};
     unrolled<kRuns>([&](int run) {
@@ -117,7 +117,7 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
       chunks[r] = loaded.chunks[r];
       if constexpr (kPieces == 2) chunks[r] = chunks[r].half(portion.piece % 2);
     });
-    unrolled<kRuns / kNibbles>([&](int run) {
+    const auto add_run = [&](int run) {
       unrolled<Width>([&](int i) {
         unrolled<kProducts>([&](int v) {
           unrolled<kNibbles>([&](int nibble) {
@@ -128,7 +128,12 @@ template <class T, class Form, class Block, int Width, class Offset = uint32_t> 
           });
         });
       });
-    });
+    };
+    if constexpr (kHasTable<Form> && kPieces == 2 && kRuns == 2) {  // a loop that Intel's compiler would not unroll
+      add_run(0), add_run(1);
+    } else {
+      unrolled<kRuns / kNibbles>(add_run);
+    }
     unrolled<kBits ? kProducts : 0>([&](int v) {
       const int r = v % kRows;
       const float scale = shape.widened(loaded.scales[r]);

@@ -27,7 +27,7 @@ template <class T, class Form, class Block, int Width> class Walking {
 
   // The weights are made whole once, for all the rows of x. Those go in batches, and one past the last is left out.
   void add(int32_t number) {
-    constexpr int kBatch = std::min(kInputs, kBits ? 2 : 4);
+    constexpr int kBatch = std::min(kInputs, kBits || kInputs < kMaxInputs ? 2 : 4);
     const int32_t column = Chunk::column(number, 0);
     const auto each_row = [&](auto body) {
       unrolled<kRows>([&](int r) { body(r, share.halves[r / kHalf], std::min(r % kHalf, share.last)); });

@@ -74,7 +74,7 @@ template <int Tiles> struct Mma {
                    (codes & 0x00800080) ^ (own.layout.bases | kSigns | 0x00800080));
       } else {
         return fma(pair_of<T, Form>(chunk, pair, own.layout, own.table), kOnes,
-                   kBases<T> | kSigns | kMiddle<Form> * 0x10001);
+                   kBases<T, Form> | kSigns | kMiddle<Form> * 0x10001 << kShift<T, Form>);
       }
     }
 

@@ -42,13 +42,17 @@ struct Layout {
   Flag is_usual;          // codes in symmetric groups of whole blocks of 32, or dense weights that are not transposed
 };
 
-// A code is masked into the mantissa of this number, where its lowest bit is worth 1. bf16 has no room for 8 bits.
+// A code is masked into the mantissa of kBase, kShift bits up, where its lowest bit is worth 1. Intel's sums carry that
+// base, which costs fp32 as many bits as it has beyond the code's. Beside fp16 there are none to spare. bf16 has no
+// room for 8 bits.
+template <class T, class Form> constexpr int kShift = std::is_same_v<T, F16> ? 10 - kBitsOf<Form> : 0;
 template <class T, class Form>
 constexpr int kBase = kBitsOf<Form> == 0 || matmul::kHasTable<Form> ? 0
-                      : std::is_same_v<T, F16>                      ? 1024
+                      : std::is_same_v<T, F16>                      ? 1 << kBitsOf<Form>
                       : kBitsOf<Form> < 8                           ? 128
                                                                     : 0;
-template <class T> constexpr uint32_t kBases = std::is_same_v<T, F16> ? 0x64006400 : 0x43004300;
+template <class T, class Form>
+constexpr uint32_t kBases = 0x10001 * (std::is_same_v<T, F16> ? (15 + kBitsOf<Form>) << 10 : 0x4300);
 
 // The code that stands for 0 in a symmetric group.
 template <class Form> constexpr int kMiddle = matmul::kHasTable<Form> ? 0 : (1 << kBitsOf<Form>) / 2;
@@ -80,7 +84,7 @@ uint32_t pair_of(const Chunk<T, Form>& chunk, int pair, const Layout& layout, co
     } else if constexpr (kBase<T, Form> == 0) {
       return both([&](int i) { return sycl::bit_cast<uint32_t>(float(quad >> 8 * i & 0xff)) >> 16; });
     } else {
-      return (quad >> pair % 2 * 8 & 0x00ff00ff) | layout.bases;
+      return (quad >> pair % 2 * 8 & 0x00ff00ff) << kShift<T, Form> | layout.bases;
     }
   }
 }

@@ -225,6 +225,21 @@ def test_results_repeat(device, mapping):
     assert same_bits(*(check(made, 8, torch.bfloat16, device, x=x) for _ in range(2)))
 
 
+def assert_independent(tokens, weights, on_units=False):
+    x = torch.randn(tokens, 1024).to(weights.weight.device, BF16)
+    first, second = x.new_empty(2, tokens, len(weights.weight))
+    matmul(devices.launch, x, [weights], first, on_units=on_units)
+    x[::2] = torch.nan
+    matmul(devices.launch, x, [weights], second, on_units=on_units)
+    assert same_bits(first[1::2], second[1::2]) and second[::2].isnan().all()
+
+
+@pytest.mark.parametrize("bits", [0, 4])
+@pytest.mark.parametrize("tokens", [2, 4, 7])
+def test_a_token_depends_on_no_other(tokens, bits, device, mapping):
+    assert_independent(tokens, matrix(50, 1024, BF16, device, bits)[0])
+
+
 def test_more_than_128_rows_are_refused(device):
     with pytest.raises(ValueError, match="matmul: expected at most 128 tokens, got 129"):
         check([matrix(4, 32, torch.float32, device)], 129, torch.float32, device)

@@ -12,11 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.decode.test_expert_matmul import CLAMPED, check_down, check_up, random_choice
-from tests.decode.test_matmul import adapted, check, matrix
+from tests.decode.test_matmul import adapted, assert_independent, check, launching, matrix
 from tests.matrix_units import emulated, open_with_units
 from tests.support import CPU, count_launches, name_of, poisoned, same_bits
 from xpu_ops.ops import matrix_units
 from xpu_ops.ops.expert_matmul import ExpertGate
+from xpu_ops.ops.fused_linear import fused_linear
 from xpu_ops.ops.low_bit import low_bit_linear
 from xpu_ops.ops.matmul import matmul
 from xpu_ops.runtime import devices
@@ -24,6 +25,7 @@ from xpu_ops.runtime.library import IMAGES, kernels
 from xpu_ops.runtime.recording import Recording
 from xpu_ops.tools.bench import timer
 from xpu_ops.tools.check import matmuls
+from xpu_ops.tools.formulas import Mismatch
 
 BF16 = torch.bfloat16
 FORMS = {
@@ -50,7 +52,7 @@ def units(request, device):
     if request.param != "own":
         with emulated(request.param), poisoned():
             yield
-    elif reason := matrix_units.refusal(device):
+    elif reason := matrix_units.why_unused(device):
         pytest.skip(f"no matrix units serve: {reason}")
     else:
         with poisoned():
@@ -105,12 +107,17 @@ def test_a_large_fp16_input_is_normed_before_it_rounds(device, units):
 
 
 def test_a_token_depends_on_no_other_and_repeats(device, units):
-    weights, x = matrix(50, 1024, BF16, device, 4)[0], torch.randn(7, 1024).to(device, BF16)
-    first, second = x.new_empty(2, 7, 50)
-    matmul(devices.launch, x, [weights], first, on_units=True)
-    x[::2] = torch.nan
-    matmul(devices.launch, x, [weights], second, on_units=True)
-    assert same_bits(first[1::2], second[1::2]) and second[::2].isnan().all()
+    assert_independent(7, matrix(50, 1024, BF16, device, 4)[0], on_units=True)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16], ids=name_of)
+def test_an_outlier_beside_a_weight_of_zero_costs_little(dtype, device, units):
+    weights, exact = matrix(64, 256, dtype, device, 4, scale_dtype=dtype)
+    weights.weight[:, 0], exact[:, [0, 16]] = 0x88, 0
+    x = (0.05 * torch.randn(2, 256)).index_fill(1, torch.tensor(0), 8000).to(dtype)
+    y, exact = torch.empty(2, 64, dtype=dtype, device=device), x.double() @ exact.T
+    matmul(devices.launch, x.to(device), [weights], y, on_units=True)
+    assert (y.cpu() - exact).norm() <= 2 * torch.finfo(dtype).eps * exact.norm()
 
 
 def test_what_does_not_suit_them_takes_the_vector_kernel(device, units):
@@ -156,10 +163,10 @@ def test_a_recordings_matmuls_share_their_scratch(device, units):
     assert len({scratch.data_ptr() for scratch in kernels.recorded_scratch(recording._recorder)}) <= 2
 
 
-def linear(device, tokens=20):
+def linear(device, tokens=20, group=32):
     """A low-bit layer's launches, once its result is checked."""
-    weights, exact = matrix(24, 64, BF16, device, 4)
-    x = torch.randn(tokens, 64).to(device, BF16)
+    weights, exact = matrix(24, 96, BF16, device, 4, group)
+    x = torch.randn(tokens, 96).to(device, BF16)
     with count_launches() as launches:
         y = low_bit_linear(x, *weights[:4], None, None, 4)
     torch.testing.assert_close(y.cpu().double(), x.cpu().double() @ exact.T, rtol=0.02, atol=0.05)
@@ -169,23 +176,31 @@ def linear(device, tokens=20):
 @pytest.mark.parametrize("name", FORMS)
 def test_they_pass_their_first_use_and_leave_the_random_state(name, device, units, untried):
     form, state = FORMS[name][0], torch.get_rng_state()
-    assert matrix_units.serve(device, BF16, form.get("bits", 0), form.get("has_table", False))
+    assert matrix_units.serve(device, BF16, form.get("bits", 0), form.get("has_table", False), is_stack=True)
     assert torch.equal(state, torch.get_rng_state()) and not matrix_units.serve(device, torch.float32)
 
 
 def test_a_low_bit_layer_takes_them_up_to_128_tokens(device, units):
     assert (linear(device, 128), linear(device, 129)) == ({"matmul"}, {"dequantize"})
+    assert linear(device, 128, group=48) == {"dequantize"}
+
+
+def test_fused_linear_takes_them(device, units):
+    x, weight = torch.randn(3, 64).to(device, BF16), torch.randn(8, 64).to(device, BF16)
+    with mock.patch.object(devices, "launch", launching(2)):
+        y = fused_linear(x, weight)
+    torch.testing.assert_close(y.cpu().double(), x.cpu().double() @ weight.cpu().double().T, rtol=0.01, atol=1e-4)
 
 
 def test_the_environment_turns_them_off(device, units, monkeypatch):
     monkeypatch.setenv("XPU_OPS_NO_MATRIX_UNITS", "1")
-    assert linear(device) == {"dequantize"} and matrix_units.refusal(device) == "XPU_OPS_NO_MATRIX_UNITS is set"
+    assert linear(device) == {"dequantize"} and matrix_units.why_unused(device) == "XPU_OPS_NO_MATRIX_UNITS is set"
 
 
 def assert_taken_over(device, cause):
     with pytest.warns(RuntimeWarning, match=f"vector kernels serve in place of the matrix units .* {cause}") as caught:
         assert linear(device, 5) == {"matmul"}
-    assert len(caught) == 1 and cause in matrix_units.refusal(device)
+    assert len(caught) == 1 and cause in matrix_units.fault(device)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert linear(device) == {"dequantize"} and not matrix_units.serve(device, torch.float16)
@@ -201,6 +216,21 @@ def test_after_wrong_results_the_vector_kernel_takes_over(spoil, device, units, 
     real = kernels.matmul
     with mock.patch.object(kernels, "matmul", spoilt):
         assert_taken_over(device, "differ")
+
+
+@pytest.mark.parametrize("entry", ["experts_up", "experts_down"])
+def test_experts_have_a_first_use_of_their_own_which_check_reports(entry, device, units, untried):
+    def spoilt(address, stream, x, y, stack, *rest):
+        real(address, stream, x, y, stack, *rest)
+        if rest[-1] and stack.is_transposed:
+            y[-1].zero_()
+
+    real = getattr(kernels, entry)
+    with mock.patch.object(kernels, entry, spoilt), pytest.warns(RuntimeWarning, match="differ"):
+        assert matrix_units.serve(device, BF16) and not matrix_units.serve(device, BF16, is_stack=True)
+    assert not matrix_units.serve(device, BF16)
+    with pytest.raises(Mismatch, match="vector kernels serve in their place, because their results differ"):
+        matmuls.which_serve(device)
 
 
 def test_after_a_failed_build_the_vector_kernel_takes_over(runtime):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import matrix_units
 from .checks import INDICES, check_tensor, shape_error
 from .embedding import embedding
 from .low_bit import (
@@ -154,7 +155,7 @@ def _linear(
     if not _is_grouped(x, codes):
         counts = _counts(experts, count)
         xs, ys = x.split(counts), y.split(counts)
-        few = MAX_TOKENS if coding.is_on_units(x) else VECTOR_TOKENS
+        few = MAX_TOKENS if matrix_units.take(x, coding.weights(_of_expert(planes, 0))) else VECTOR_TOKENS
         for e, matrix in _each_chosen(launch, counts, planes, coding, x, few):
             if matrix is None:
                 multiply(launch, xs[e], _of_expert(planes, e), None if bias is None else bias[e], coding, ys[e])

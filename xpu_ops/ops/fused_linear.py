@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import matrix_units
 from .checks import check_choice, check_rows, check_tensor, shape_error
 from .glu import glu
+from .low_bit import has_values
 from .matmul import VECTOR_TOKENS, Epilogue, Weights, matmul
 from .operator import Launch, define
 
@@ -32,7 +34,7 @@ def fused_linear(
 ) -> Tensor:
     """Returns `activation(linear(x, weight, bias)) * linear(x, up, up_bias) + residual`, of which parts may be None.
 
-    Up to 8 tokens take one launch. More need the device's matrix units, and so take torch's matmul.
+    Up to 8 tokens take our matmul, and more take torch's.
     """
     op = "fused_linear"
     check_rows(op, "x", x)
@@ -89,7 +91,8 @@ def _forward(
     matrices = [Weights(w.contiguous(), bias=b) for w, b in ((weight, bias), (up, up_bias)) if w is not None]
     residual = None if residual is None else residual.reshape(rows, outputs)
     epilogue = Epilogue(activation, is_gated=up is not None, residual=residual)
-    matmul(launch, x.reshape(rows, x.shape[-1]), matrices, y.view(rows, outputs), epilogue=epilogue)
+    on_units = has_values(y) and rows > 1 and matrix_units.take(x, matrices[0])
+    matmul(launch, x.reshape(rows, x.shape[-1]), matrices, y.view(rows, outputs), None, epilogue, on_units)
     return y
 
 

@@ -37,8 +37,8 @@ class Coding(NamedTuple):
     def columns(self, codes: Tensor) -> int:
         return codes.shape[-1] * 8 // self.bits
 
-    def is_on_units(self, x: Tensor) -> bool:
-        return matrix_units.serve(x.device, x.dtype, self.bits, self.table is not None)
+    def weights(self, planes: Planes, bias: Tensor | None = None) -> Weights:
+        return Weights._make((*planes, bias, self.bits, None, self.table))
 
     def dense(self) -> "Coding":
         return self if self.table is None else Coding(self.bits, self.table.contiguous())
@@ -156,9 +156,9 @@ def _linear(
 
 def multiply(launch: Launch, x: Tensor, planes: Planes, bias: Tensor | None, coding: Coding, y: Tensor) -> None:
     """y [tokens, N] = x [tokens, K] @ matrix.T + bias"""
-    on_units = 1 < len(x) <= MAX_TOKENS and coding.is_on_units(x)
+    weights = coding.weights(planes, bias)
+    on_units = 1 < len(x) <= MAX_TOKENS and matrix_units.take(x, weights)
     if on_units or len(x) <= VECTOR_TOKENS:
-        weights = Weights._make((*planes, bias, coding.bits, None, coding.table))
         matmul(launch, x.contiguous(), [weights], y, on_units=on_units)
         return
     for part, piece in _pieces(launch, planes, coding, x):

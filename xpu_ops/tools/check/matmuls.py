@@ -1,10 +1,12 @@
 """The part of `check` that says which kernels multiply several tokens, and times both kinds."""
 
+import itertools
 from functools import partial
 
 import torch
 
 from ...ops import matrix_units
+from ...ops.first_use import Kind, random_matrices
 from ...ops.matmul import matmul
 from ...runtime import devices
 from ..bench.timer import time_calls
@@ -16,12 +18,15 @@ _TOKENS = (2, 8, 32)
 
 
 def which_serve(device: torch.device) -> str:
-    reason = matrix_units.refusal(device)
-    if not reason and not all(matrix_units.serve(device, torch.bfloat16, *coding) for coding in _CODINGS):
-        raise Mismatch(f"vector kernels serve in their place, because {matrix_units.refusal(device)}")
+    reason = matrix_units.why_unused(device)
+    each = itertools.product((torch.bfloat16, torch.float16), _CODINGS)
+    if not reason and not all(
+        matrix_units.serve(device, dtype, *coding, is_stack=coding == (4, False)) for dtype, coding in each
+    ):
+        raise Mismatch(f"vector kernels serve in their place, because {matrix_units.fault(device)}")
     shape = _CPU_SHAPE if device.type == "cpu" else _GPU_SHAPE
     x = torch.randn(max(_TOKENS), shape[1], device=device).bfloat16()
-    weights = next(matrix_units.random_matrices(*shape, x, 4, False, torch.Generator()))
+    weights = next(random_matrices(shape[:1], x, Kind(x.dtype, 4), torch.Generator()))
     kinds = {"vector kernels": False} if reason else {"matrix units": True, "vector kernels": False}
     calls = {
         f"{kind} {tokens}": partial(
