@@ -75,7 +75,7 @@ def test_it_times_each_kind_of_step(device, tmp_path, capsys):
     # Of the two long calls and the short one, which differ by 4 steps of 8 tokens.
     assert [len(call.args[1]) for call in calls.call_args_list].count(8) == 5 + 1 + 5
     assert results["the first token, for a prompt of 16"] > 0 and "a step at batch size 32" in results
-    assert capsys.readouterr().out.count(" ms\n") == len(results) == 10
+    assert capsys.readouterr().out.count(" ms\n") == len(results) == 11
 
 
 def test_it_gives_no_figure_for_drafts_that_a_model_does_not_take(device):

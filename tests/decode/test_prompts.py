@@ -283,7 +283,7 @@ def test_the_rule_follows_the_device_and_the_past(device):
     gpu = torch.device("xpu")
     with mock.patch.object(prompts.matrix_units, "serve", return_value=True):
         rule = prompts.rule_for(fused, gpu)
-    assert rule.most == 128 and rule.takes(512, 0) and rule.takes(64, 8000) and not rule.takes(512, 8000)
+    assert rule.most == 128 and rule.takes(384, 0) and rule.takes(64, 8000) and not rule.takes(384, 8000)
     with mock.patch.object(prompts.matrix_units, "serve", return_value=False):
         rule = prompts.rule_for(fused, gpu)
     assert rule.most == 8 and rule.takes(32, 0) and not rule.takes(128, 0)

@@ -30,15 +30,16 @@ _PAST_AS_DEAR = 2048
 
 
 def rule_for(fused: Fused, device: torch.device) -> PromptRule:
-    """On an H100 the forward of the Llama 8B takes 24 ms, or 43 with low-bit weights, and a step of 128 tokens 10.
+    """On an H100 the forward of the Llama 8B takes 24 ms, and each step of 128 tokens 15. In 4 bits it is 40 and 12.
 
     Without matrix units a step reads the weights once for each `VECTOR_TOKENS`. On a Xeon core, with the Llama of 135M
     in fp32, a forward costs more than one such step and less than two, or more than two with low-bit weights.
     """
     forms = set(found_in(tuple(fused.steps), OnUnits))
-    steps = 4 if any(form.bits for form in forms) else 2
+    is_low_bit = any(form.bits for form in forms)
+    steps = 4 if is_low_bit else 2
     if device.type == "cpu":
         return PromptRule(steps // 2 * VECTOR_TOKENS, 2, VECTOR_TOKENS)
     if all(matrix_units.serve(device, fused.logits.dtype, *form) for form in forms):
-        return PromptRule(steps * MAX_TOKENS, VECTOR_TOKENS, MAX_TOKENS)
+        return PromptRule((3 if is_low_bit else 1) * MAX_TOKENS, VECTOR_TOKENS, MAX_TOKENS)
     return PromptRule(steps * VECTOR_TOKENS, 2, VECTOR_TOKENS)

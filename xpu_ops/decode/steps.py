@@ -66,10 +66,11 @@ class OnUnits(NamedTuple):
 
     bits: int
     has_table: bool
+    is_stack: bool
 
     @classmethod
     def of(cls, weights: Weights) -> "OnUnits":
-        return cls(weights.bits, weights.table is not None)
+        return cls(weights.bits, weights.table is not None, weights.weight.dim() == 3)
 
 
 class Context(NamedTuple):

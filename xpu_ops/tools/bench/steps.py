@@ -83,6 +83,8 @@ def measure_steps(model: Any, prompt: int, tokens: int, **options: Any) -> Itera
         yield f"the first token, for a prompt of {length}", medians(timed_call(model, 1, length, **options), 1)[0]
     first, few = medians(timed_call(model, 1, prompt, **options), 1, _FEW_TOKENS)
     yield "a call, beyond its first token and its steps", few - first - (_FEW_TOKENS - 1) * steps[1]
+    (whole,) = medians(timed_call(model, 1, 1, **options), _FEW_TOKENS)
+    yield "a call with a prompt of 1, beyond a step for each token", whole - _FEW_TOKENS * steps[1]
     _check_drafts(model)
     with standing_request(model, DraftRequest(_VERIFIED - 1, look_up=_WrongLookup, pacer=_Unpaced)):
         # The last steps of a call take fewer drafts, so both calls have them all.
