@@ -40,9 +40,12 @@ class Code:
 
         # An array that is indexed at run time may go to global memory, which the compiler's own figure leaves out.
         stored = sum(_bytes_of(rf"store\.ugm\.{_ELEMENTS}\..*address space: private", assembly))
-        figures = figure("instCount"), figure("spill size"), figure("private memory size") or stored
+        instructions, spilled = figure("instCount"), figure("spill size")
+        private = figure("private memory size") or stored
         local = None if description is None else max(map(int, re.findall(r"slm_size: +(\d+)", description)), default=0)
-        return cls(simd, *figures, accesses("load"), accesses("store"), *_main_loop(assembly), local)
+        return cls(
+            simd, instructions, spilled, private, accesses("load"), accesses("store"), *_main_loop(assembly), local
+        )
 
     def faults(self, is_wide: bool, by_main_loop: bool = False, high_bytes: int = 0) -> list[str]:
         """`high_bytes` hold the high bits of codes, of which a work-item has too few for a wide access."""

@@ -72,8 +72,9 @@ def test_it_times_each_kind_of_step(device, tmp_path, capsys):
         verify as calls,
     ):
         results = bench(device, tmp_path, "--steps", "--dtype", "float32")
-    # Of the two long calls and the short one, which differ by 4 steps of 8 tokens.
-    assert [len(call.args[1]) for call in calls.call_args_list].count(8) == 5 + 1 + 5
+    # Of the two long calls and the short one, which differ by 4 steps of 8 tokens. On a GPU, each call's first step
+    # is queued before there is a draft.
+    assert [len(call.args[1]) for call in calls.call_args_list].count(8) == (5 + 1 + 5 if device == CPU else 4 + 4)
     assert results["the first token, for a prompt of 16"] > 0 and "a step at batch size 32" in results
     assert capsys.readouterr().out.count(" ms\n") == len(results) == 11
 

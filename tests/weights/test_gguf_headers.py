@@ -296,5 +296,5 @@ def test_floats_go_to_the_device_without_a_whole_copy_on_the_host(tmp_path):
     stored = read_header(path).tensors["token_embd.weight"].stored()
     matrix = find_matrices(tiny_model("llama").bfloat16())[0]
     with mock.patch.object(gguf_blocks, "read_whole", return_value=torch.zeros(2 * stored.size).byte()) as streamed:
-        assembly._fill(matrix, stored, None, torch.device("meta"))
+        assembly.fill(matrix, stored, None, torch.device("meta"))
     streamed.assert_called_once()
