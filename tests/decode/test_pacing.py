@@ -97,11 +97,12 @@ def test_a_cost_that_was_measured_badly_fades():
 
 
 @pytest.mark.parametrize(
-    ("right_from", "cost", "low", "high"), [(0, 0.1, 0, 0.3), (0, 1.5, 1, 1.05), (999, 0.1, 1, 1.06), (50, 0.1, 0, 0.6)]
+    ("right_from", "cost", "slow_starts", "low", "high"),
+    [(0, 0.1, 0, 0, 0.3), (0, 1.5, 0, 1, 1.05), (999, 0.1, 0, 1, 1.06), (50, 0.1, 0, 0, 0.6), (0, 0.1, 2, 0, 0.4)],
 )
-def test_a_draft_model_is_used_while_it_is_right_and_cheap(right_from, cost, low, high, device):
+def test_a_draft_model_is_used_while_it_is_right_and_cheap(right_from, cost, slow_starts, low, high, device):
     simulation, text = Simulation(FLAT), noise(400, 50)
-    ahead = itertools.count()
+    ahead, delays = itertools.count(), [8] * slow_starts
 
     def logits(place):
         simulation.now += cost
@@ -110,6 +111,7 @@ def test_a_draft_model_is_used_while_it_is_right_and_cheap(right_from, cost, low
 
     def read(known):
         nonlocal ahead
+        simulation.now += delays.pop() if delays else 0
         ahead = itertools.count(len(known) + 1)
         return logits(len(known))
 

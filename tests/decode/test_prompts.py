@@ -287,6 +287,9 @@ def test_the_rule_follows_the_device_and_the_past(device):
     with mock.patch.object(prompts.matrix_units, "serve", return_value=False):
         rule = prompts.rule_for(fused, gpu)
     assert rule.most == 8 and rule.takes(32, 0) and not rule.takes(128, 0)
+    odd = program.trace(xpu_ops.quantize(pair("llama", device, intermediate_size=96)[1], 4, group_size=48)).fused
+    with mock.patch.object(prompts.matrix_units, "serve", return_value=True):
+        assert prompts.rule_for(odd, gpu).most == 8
     assert prompts.rule_for(fused, torch.device("cpu")).longest == 16
 
 

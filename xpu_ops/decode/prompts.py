@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ..ops import matrix_units
-from ..ops.matmul import MAX_TOKENS, VECTOR_TOKENS
+from ..ops.matmul import MAX_TOKENS, VECTOR_TOKENS, Weights
 from .fuse import Fused
 from .graph import found_in
 from .steps import OnUnits
@@ -40,6 +40,7 @@ def rule_for(fused: Fused, device: torch.device) -> PromptRule:
     steps = 4 if is_low_bit else 2
     if device.type == "cpu":
         return PromptRule(steps // 2 * VECTOR_TOKENS, 2, VECTOR_TOKENS)
-    if all(matrix_units.serve(device, fused.logits.dtype, *form) for form in forms):
+    suit_units = all(map(matrix_units.suit, found_in(tuple(fused.steps), Weights)))
+    if suit_units and all(matrix_units.serve(device, fused.logits.dtype, *form) for form in forms):
         return PromptRule((3 if is_low_bit else 1) * MAX_TOKENS, VECTOR_TOKENS, MAX_TOKENS)
     return PromptRule(steps * VECTOR_TOKENS, 2, VECTOR_TOKENS)

@@ -12,7 +12,7 @@ from ..runtime.library import kernels
 from .expert_matmul import Choice, ExpertGate, Router, Stack
 from .matmul import FusedNorm, Weights, matmul
 
-# Ragged for every mapping, and with a number of tokens for each size of block.
+# Ragged for every mapping, with tokens for one tile, two, and several blocks.
 _OUTPUTS, _LENGTH, _TOKENS = 44, 640, (5, 13, 37)
 _EXPERTS, _CHOSEN = 3, 2
 _MOST_ERROR = 0.05  # of the results' root mean square. Rounding stays under 0.03.

@@ -51,11 +51,17 @@ def serve(
     return kind in verdicts.passed and not verdicts.fault
 
 
+def suit(weights: Weights) -> bool:
+    """Asked to use them for a matrix that does not, or for a stack of such, the matmul takes its vector kernels."""
+    rows, row_bytes = weights.weight.shape[-2], weights.weight.shape[-1] * weights.weight.itemsize
+    group_size = 32  # where any would do
+    if weights.scales is not None and weights.bits < 8:
+        group_size = row_bytes * 8 // weights.bits // weights.scales.shape[-1]
+    return (group_size == 16 or group_size % 32 == 0) and rows * row_bytes < 1 << 32
+
+
 def take(x: torch.Tensor, weights: Weights) -> bool:
-    """Whether they serve this matrix. Asked for one that does not suit them, the matmul takes its vector kernels."""
-    group_size = 32 if weights.scales is None or weights.bits == 8 else x.shape[-1] // weights.scales.shape[-1]
-    suits = (group_size == 16 or group_size % 32 == 0) and weights.weight.nbytes < 1 << 32
-    return suits and serve(x.device, x.dtype, weights.bits, weights.table is not None)
+    return suit(weights) and serve(x.device, x.dtype, weights.bits, weights.table is not None)
 
 
 def why_unused(where: torch.device) -> str:

@@ -131,7 +131,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def measure(model: Any, batch_size: int, prompt: int, tokens: int, **options: Any) -> DecodeFigures:
-    """A token's time is that of a whole call less that of a call for one token, so it includes what a call sets up."""
+    """A token's time is that of a whole call less that of a call for one token."""
     device, seconds = model.device, timed_call(model, batch_size, prompt, **options)
     first_call = seconds(tokens)
     whole, first = map(statistics.median, zip(*[(seconds(tokens), seconds(1)) for _ in range(_ROUNDS)], strict=True))
