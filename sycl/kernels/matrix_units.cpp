@@ -144,7 +144,8 @@ Grid teams_for(const Device& device, const Shape& shape, const Layout& layout, i
 
 template <class T, class Form, class Mapping>
 void start(Queue& queue, const Call& call, const Routes* routes, float* products) {
-  constexpr int kRuns = Chunk<T, Form>::kRuns, kTokens = Mapping::kTokens, kCentre = kBase<T, Form> + kMiddle<Form>;
+  using Base = units::Base<T, Form, Mapping::kTakesExcess>;
+  constexpr int kRuns = Chunk<T, Form>::kRuns, kTokens = Mapping::kTokens, kCentre = Base::kValue + kMiddle<Form>;
   const Weights& all = call.matrices[0];
   Shape shape = call.shape;
   const int32_t count = routes ? routes->tokens * routes->slots : shape.inputs;
@@ -155,7 +156,7 @@ void start(Queue& queue, const Call& call, const Routes* routes, float* products
   layout.blocks = Divisor::of(blocks);
   layout.chunks = shape.length / (kRuns * kRun);
   layout.length = ceil_div(layout.chunks, kChunks) * kChunks * kRuns * kRun;
-  layout.bases = kBases<T, Form>;
+  layout.bases = Base::kPair;
   layout.is_usual = all.bits ? !all.shifts() && shape.group_size.value % 32 == 0 : !routes || !routes->is_transposed;
 
   Staging staging{};

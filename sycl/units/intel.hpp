@@ -53,7 +53,8 @@ template <int Lanes> struct Dpas {
   }
 
   template <class T, class Form, bool IsUsual> class Sweep {
-    static constexpr int kRuns = Chunk<T, Form>::kRuns, kBits = kBitsOf<Form>, kCentre = kBase<T, Form> + kMiddle<Form>;
+    using Base = units::Base<T, Form, kTakesExcess>;
+    static constexpr int kRuns = Chunk<T, Form>::kRuns, kBits = kBitsOf<Form>, kCentre = Base::kValue + kMiddle<Form>;
     static constexpr bool kMayShift = kBits && !IsUsual && !matmul::kMayPair<Form>;
     // Slices that share a scale, and such spans in a step.
     static constexpr int kSlices = kBits && IsUsual ? 2 : 1, kSpans = kChunks * kRuns * kRun / kSlice / kSlices;
@@ -82,7 +83,8 @@ template <int Lanes> struct Dpas {
         Eight<int> pairs[kSlices];
         unrolled<kSlices * 8>([&](int i) {
           const int pair = span * kSlices * 8 + i;
-          pairs[i / 8][i % 8] = pair_of<T, Form>(chunks[pair / 4 / kRuns], pair % (4 * kRuns), own.layout, own.table);
+          pairs[i / 8][i % 8] =
+              pair_of<T, Form, Base>(chunks[pair / 4 / kRuns], pair % (4 * kRuns), own.layout, own.table);
         });
         unrolled<kTiles>([&](int t) {
           if (t && own.tokens <= t * kTile) return;

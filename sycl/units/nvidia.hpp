@@ -16,6 +16,7 @@ template <int Tiles> struct Mma {
 
 #ifdef __NVPTX__
   template <class T, class Form, bool IsUsual> class Sweep {
+    using Base = units::Base<T, Form, kTakesExcess>;
     static constexpr int kRuns = Chunk<T, Form>::kRuns, kBits = kBitsOf<Form>, kRows = 4;  // two of each half
     static constexpr int kSlices = IsUsual || kRuns < 4 ? 1 : 2;                           // that have a scale each
     static constexpr bool kIsHalf = std::is_same_v<T, F16>, kMayShift = !IsUsual && !matmul::kMayPair<Form>;
@@ -67,14 +68,14 @@ template <int Tiles> struct Mma {
     uint32_t centred(const Chunk<T, Form>& chunk, int pair) const {
       constexpr uint32_t kOnes = kIsHalf ? 0x3c003c00 : 0x3f803f80, kSigns = 0x80008000;
       if constexpr (matmul::kHasTable<Form>) {
-        return pair_of<T, Form>(chunk, pair, own.layout, own.table);
-      } else if constexpr (kBase<T, Form> == 0) {  // the top bit picks -128 or -256
+        return pair_of<T, Form, Base>(chunk, pair, own.layout, own.table);
+      } else if constexpr (!Base::kMasks) {  // the top bit picks -128 or -256
         const uint32_t codes = quad_of<T, Form>(chunk, pair / 2) >> pair % 2 * 8;
         return fma((codes & 0x007f007f) | own.layout.bases, kOnes,
                    (codes & 0x00800080) ^ (own.layout.bases | kSigns | 0x00800080));
       } else {
-        return fma(pair_of<T, Form>(chunk, pair, own.layout, own.table), kOnes,
-                   kBases<T, Form> | kSigns | kMiddle<Form> * 0x10001 << kShift<T, Form>);
+        return fma(pair_of<T, Form, Base>(chunk, pair, own.layout, own.table), kOnes,
+                   Base::kPair | kSigns | kMiddle<Form> * 0x10001);
       }
     }
 
@@ -100,7 +101,7 @@ template <int Tiles> struct Mma {
             if constexpr (kBits) {
               pairs[i / 4][i % 4] = fma(centred(loaded.chunks[r], pair), scales[r], offsets[r]);
             } else {
-              pairs[i / 4][i % 4] = pair_of<T, Form>(loaded.chunks[r], pair, own.layout, own.table);
+              pairs[i / 4][i % 4] = pair_of<T, Form, Base>(loaded.chunks[r], pair, own.layout, own.table);
             }
           });
           unrolled<2 * Tiles>([&](int i) {

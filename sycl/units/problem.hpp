@@ -42,17 +42,16 @@ struct Layout {
   Flag is_usual;          // codes in symmetric groups of whole blocks of 32, or dense weights that are not transposed
 };
 
-// A code is masked into the mantissa of kBase, kShift bits up, where its lowest bit is worth 1. Intel's sums carry that
-// base, which costs fp32 as many bits as it has beyond the code's. Beside fp16 there are none to spare. bf16 has no
-// room for 8 bits.
-template <class T, class Form> constexpr int kShift = std::is_same_v<T, F16> ? 10 - kBitsOf<Form> : 0;
-template <class T, class Form>
-constexpr int kBase = kBitsOf<Form> == 0 || matmul::kHasTable<Form> ? 0
-                      : std::is_same_v<T, F16>                      ? 1 << kBitsOf<Form>
-                      : kBitsOf<Form> < 8                           ? 128
-                                                                    : 0;
-template <class T, class Form>
-constexpr uint32_t kBases = 0x10001 * (std::is_same_v<T, F16> ? (15 + kBitsOf<Form>) << 10 : 0x4300);
+// A code is masked into the mantissa of the number kValue, kShift bits up, where its lowest bit is worth 1. Sums that
+// carry that number lose as many of fp32's bits as it has beyond the code's, so with IsCarried it is the least that
+// serves. kValue is 0 where no code is masked: bf16 has no room for 8 bits.
+template <class T, class Form, bool IsCarried> struct Base {
+  static constexpr int kMantissa = std::is_same_v<T, F16> ? 10 : 7, kBias = std::is_same_v<T, F16> ? 15 : 127;
+  static constexpr bool kMasks = kBitsOf<Form> && kBitsOf<Form> <= kMantissa && !matmul::kHasTable<Form>;
+  static constexpr int kExponent = IsCarried && kMasks ? kBitsOf<Form> : kMantissa, kShift = kMantissa - kExponent;
+  static constexpr int kValue = kMasks ? 1 << kExponent : 0;
+  static constexpr uint32_t kPair = 0x10001 * ((kBias + kExponent) << kMantissa);
+};
 
 // The code that stands for 0 in a symmetric group.
 template <class Form> constexpr int kMiddle = matmul::kHasTable<Form> ? 0 : (1 << kBitsOf<Form>) / 2;
@@ -70,8 +69,8 @@ template <class T, class Form> uint32_t quad_of(const Chunk<T, Form>& chunk, int
 }
 
 // Two weights as T: a chunk's neighbours if they are dense, and otherwise a quad's first and third or its second and
-// fourth. A code gives `kBase + code`, or its entry of the table, which holds each value's bits in T.
-template <class T, class Form>
+// fourth. A code gives `Base::kValue + code`, or its entry of the table, which holds each value's bits in T.
+template <class T, class Form, class Base>
 uint32_t pair_of(const Chunk<T, Form>& chunk, int pair, const Layout& layout, const uint32_t* table) {
   if constexpr (kBitsOf<Form> == 0) {
     return chunk.weights.words[pair];
@@ -81,10 +80,10 @@ uint32_t pair_of(const Chunk<T, Form>& chunk, int pair, const Layout& layout, co
     if constexpr (matmul::kHasTable<Form>) {
       const auto* const bytes = reinterpret_cast<const uint8_t*>(table);
       return both([&](int i) { return *reinterpret_cast<const uint32_t*>(bytes + with_byte<0>(0, quad << 2, i)); });
-    } else if constexpr (kBase<T, Form> == 0) {
+    } else if constexpr (!Base::kMasks) {
       return both([&](int i) { return sycl::bit_cast<uint32_t>(float(quad >> 8 * i & 0xff)) >> 16; });
     } else {
-      return (quad >> pair % 2 * 8 & 0x00ff00ff) << kShift<T, Form> | layout.bases;
+      return (quad >> pair % 2 * 8 & 0x00ff00ff) << Base::kShift | layout.bases;
     }
   }
 }

@@ -186,7 +186,7 @@ def test_a_whole_plan_decodes(card, dispatched, shadows, bits, form):
     model.generate(tokens(1), **options)  # makes the plan, and tries it
     dispatched()
     model.generate(tokens(1), **options)
-    symbols, (shadow,) = dispatched(), shadows
+    symbols, shadow = dispatched(), shadows[0]  # any others read prompts
 
     graph = card.begin_graph()
     shadow.replay()
