@@ -20,7 +20,7 @@ echo "== building the wheel"
 python -m build --outdir "$work/dist" . >"$work/build.log" 2>&1 || { tail -n 40 "$work/build.log"; exit 1; }
 wheel=$(echo "$work"/dist/*.whl)
 # The tests, away from the checkout's own package.
-cp -r tests scripts docs README.md pyproject.toml "$work/suite"
+cp -r tests scripts sycl docs README.md pyproject.toml "$work/suite"
 
 # environment NAME shared|own REQUIREMENTS...: makes $work/NAME. A shared one then falls back on .venv's packages.
 environment() {
