@@ -22,11 +22,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 from torch import nn
-from transformers import DynamicCache
 
 import xpu_ops
 from tests.decode.compare import all_drafts, assert_close, assert_same_output, model_calls, padded, replays, run
 from tests.decode.models import MODELS, stock_model
+from tests.decode.test_callers_code import own_cache
 from tests.hf.tiny import tiny_model, tokens
 from tests.support import count_launches
 from tests.weights.support import low_bit_layers
@@ -136,11 +136,9 @@ class Twins(RuleBasedStateMachine):
         inputs, options = {"input_ids": tokens(1, 4, self.device).repeat(1, 2)}, options | {"max_new_tokens": 6}
         drafts = {"assistant_model": inner(self.model if drafter == "itself" else self.twin)}
         drafts = {"prompt_lookup_num_tokens": 3} if drafter == "lookup" else drafts
-        cache = DynamicCache(
-            config=inner(self.model).config
-        )  # for drafts, transformers 4 would make one with no window
+        drafts |= own_cache(inner(self.model))  # for drafts, transformers 4 would make one with no window
         with all_drafts() as steps, model_calls(self.model) as forwards:
-            got = run(self.model, inputs, past_key_values=cache, **options, **drafts)
+            got = run(self.model, inputs, **options, **drafts)
         assert_same_output(got, run(self.twin, inputs, **options))
         assert len(forwards) == 1 and (steps or drafter == "lookup")
 
