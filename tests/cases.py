@@ -1,5 +1,6 @@
 """Each op as a function of floating-point tensors, beside its plain PyTorch formula. test_contract.py runs them all."""
 
+import math
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ class Case:
     formula: Callable
     shapes: Callable  # of the inputs, from the leading dimensions (three) and the length of a row
     launches: tuple  # the entry points of a forward and a backward
+    operators: tuple = ()  # the registered ops of those, where the entry points have other names
 
 
 def _tables(x):
@@ -103,6 +105,41 @@ CASES = {
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
+def _teacher(hidden, weight):
+    """Its hidden states and head, of another width, in values that every dtype holds."""
+
+    def pattern(shape, factor):
+        steps = torch.arange(math.prod(shape), device=hidden.device).reshape(shape)
+        return ((steps * factor % 129 - 64) / 64).to(hidden.dtype)
+
+    return pattern((*hidden.shape[:-1], 24), 37), pattern((weight.shape[0], 24), 53)
+
+
+def _linear_tvd(reduction, launches):
+    def using(function):
+        options = {"reduction": reduction, "ignore_index": 1, "temperature": 2.0}
+        return lambda x, weight, bias: function(
+            x, weight, *_teacher(x, weight), _labels(x), student_bias=bias, **options
+        )
+
+    return Case(
+        using(xpu_ops.linear_tvd_loss),
+        using(formulas.linear_tvd),
+        lambda lead, n: [(*lead, 16), (n, 16), (n,)],
+        launches,
+        ("linear_tvd", "linear_tvd_backward"),
+    )
+
+
+# Ops that run torch's matmul between their launches, and so are more than a list of launches.
+WITH_MATMULS = {
+    "linear_tvd": _linear_tvd("batchmean", ("tvd_logits", "tvd_logits_backward")),
+    "linear_tvd-row": _linear_tvd("row", ("tvd_logits", "tvd_logits", "tvd_logits_backward")),
+}
+OPS = CASES | WITH_MATMULS
+each_op = pytest.mark.parametrize("case", OPS.values(), ids=OPS)
+
+
 def _own(x):
     """Autograd lets no op change a leaf."""
     return x.clone() if x.requires_grad else x
@@ -145,6 +182,7 @@ ENTRIES = {
         CASES["rope-half"].shapes,
         ("rope_computed",) * 3,
     ),
+    "linear_tvd": WITH_MATMULS["linear_tvd"],
     **CHANGING,
 }
 each_changing = pytest.mark.parametrize("case", CHANGING.values(), ids=CHANGING)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import xpu_ops
-from tests.cases import CASES, check, each_case, each_changing, make
+from tests.cases import OPS, check, each_changing, each_op, make
 from tests.support import (
     count_launches,
     each_float,
@@ -41,40 +41,40 @@ LAYOUTS = {
 }
 
 
-@each_case
+@each_op
 @each_float
 @pytest.mark.parametrize("n", [64, 37, 2400])
 def test_values_and_gradients(case, dtype, n, device, mapping):
     check(case, *make(case, device, dtype, n=n))
 
 
-@each_case
+@each_op
 @pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 def test_any_strides(case, layout, device, mapping):
     inputs, grads = make(case, device)
     check(case, [layout(x) for x in inputs], [layout(g) for g in grads])
 
 
-@each_case
+@each_op
 def test_broadcast_gradient(case, device, mapping):
     inputs, grads = make(case, device)
     check(case, inputs, [g.flatten()[0].expand(g.shape) for g in grads])
 
 
-@each_case
+@each_op
 @given(lead=st.tuples(*[st.integers(1, 6)] * 3), n=st.integers(8, 300), scale=st.sampled_from([1, 8]))
 def test_any_shape(case, device, mapping, lead, n, scale):
     torch.manual_seed(n)
     check(case, *make(case, device, torch.bfloat16, lead, n * scale))
 
 
-@each_case
+@each_op
 @pytest.mark.parametrize(("lead", "n"), [((0, 3, 2), 16), ((2, 0, 2), 16), ((2, 3, 0), 16), ((2, 3, 2), 0)])
 def test_empty(case, lead, n, device, mapping):
     check(case, *make(case, device, lead=lead, n=n))
 
 
-@each_case
+@each_op
 def test_results_repeat(case, device, mapping):
     inputs, grads = make(case, device, torch.float32, (4, 9, 11), 1024)
     first = with_gradients(case.ours, inputs, grads)
@@ -82,7 +82,7 @@ def test_results_repeat(case, device, mapping):
         assert all(map(same_bits, with_gradients(case.ours, inputs, grads), first))
 
 
-@each_case
+@each_op
 def test_launches_with_no_copy(case, device):
     inputs, grads = make(case, device)
     inputs = [permuted(sliced(x, 16, 32), (1, 0, 2, 3) if x.dim() == 4 else (0, 1)) for x in inputs]
@@ -105,20 +105,21 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-@each_case
+@each_op
 def test_opcheck(case, device):
     inputs, grads = make(case, device, torch.float32, (2, 3, 2), 16)
     with Recorder() as recorder:
         with_gradients(case.ours, [sliced(x, 16, 32) for x in inputs], grads)
-    assert {op.overloadpacket.__name__ for op, _ in recorder.calls} <= {"tvd", *case.launches}
-    assert len(recorder.calls) >= len(case.launches)
+    operators = case.operators or case.launches
+    assert {op.overloadpacket.__name__ for op, _ in recorder.calls} <= {"tvd", *operators}
+    assert len(recorder.calls) >= len(operators)
     for op, args in [recorder.calls[0], *dict(recorder.calls[1:]).items()]:
         is_forward = args is recorder.calls[0][1]
         args = [x.detach().requires_grad_(is_forward and x.requires_grad) if torch.is_tensor(x) else x for x in args]
         torch.library.opcheck(op, tuple(args))
 
 
-@each_case
+@each_op
 def test_compiles_whole_with_dynamic_shapes(case, device):
     torch.compiler.reset()
     compiled = torch.compile(case.ours, fullgraph=True, dynamic=True, backend="aot_eager")
@@ -129,13 +130,13 @@ def test_compiles_whole_with_dynamic_shapes(case, device):
 
 def test_inductor_sees_the_real_strides(device):
     """One graph of every op, on slices. Inductor asserts that each result has its fake's sizes and strides."""
-    made = [make(case, device) for case in CASES.values()]
+    made = [make(case, device) for case in OPS.values()]
     inputs = [sliced(x, 16, 32) for own, _ in made for x in own]
     grads = [g for _, own in made for g in own]
 
     def everything(*tensors):
         outputs, rest = [], list(tensors)
-        for case, (own, _) in zip(CASES.values(), made, strict=True):
+        for case, (own, _) in zip(OPS.values(), made, strict=True):
             outputs += as_list(case.ours(*[rest.pop(0) for _ in own]))
         return tuple(outputs)
 
@@ -143,7 +144,7 @@ def test_inductor_sees_the_real_strides(device):
     assert all(map(same_bits, compiled, with_gradients(everything, inputs, grads)))
 
 
-@each_case
+@each_op
 def test_exports(case, device):
     class Model(torch.nn.Module):
         def forward(self, *inputs):
@@ -155,7 +156,7 @@ def test_exports(case, device):
     torch.testing.assert_close(program.module()(*inputs), case.ours(*inputs), rtol=0, atol=0)
 
 
-@each_case
+@each_op
 def test_meta_tensors_give_shapes(case):
     inputs, grads = make(case, "cpu")
     found = with_gradients(case.ours, [x.to("meta") for x in inputs], grads)
@@ -164,7 +165,7 @@ def test_meta_tensors_give_shapes(case):
     ]
 
 
-@each_case
+@each_op
 def test_other_dtypes_raise(case, device):
     inputs, _ = make(case, device)
     with pytest.raises(TypeError, match=r"expected .* got torch\.int8"):

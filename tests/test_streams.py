@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import xpu_ops
-from tests.cases import each_case, make
+from tests.cases import each_op, make
 from tests.support import run_python, same_bits
 from xpu_ops.runtime.recording import Recording
 from xpu_ops.tools.check.streams import graph_type, on_side_stream, replayed
@@ -18,7 +18,7 @@ def gpu(device):
     return torch.get_device_module(device)
 
 
-@each_case
+@each_op
 @pytest.mark.parametrize("elsewhere", [on_side_stream, replayed])
 def test_same_bits_elsewhere(case, elsewhere, device):
     if elsewhere is replayed and not graph_type(device):
@@ -28,7 +28,7 @@ def test_same_bits_elsewhere(case, elsewhere, device):
     assert all(map(same_bits, elsewhere(lambda *xs: with_gradients(case.ours, xs, grads), inputs), expected))
 
 
-@each_case
+@each_op
 def test_no_op_waits(case, device, gpu):
     inputs, grads = make(case, device)
     delay, done = torch.zeros(1 << 28, device=device), gpu.Event()
@@ -84,7 +84,7 @@ def test_tensors_on_two_devices_raise(device):
         xpu_ops.rms_norm(x, torch.ones(8), 1e-6)
 
 
-@each_case
+@each_op
 def test_tensors_on_a_device_that_is_not_current(case, device, gpu):
     if gpu.device_count() < 2:
         pytest.skip("needs two GPUs")

@@ -12,11 +12,13 @@ from .ops.rope_frequencies import rope_tables
 from .ops.tvd import TVDLoss, tvd_loss
 from .ops.vocab_parallel import VocabParallelEmbedding
 from .runtime.devices import check_errors, is_available
+from .weights.head_loss import LinearTVDLoss, linear_tvd_loss
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Embedding",
+    "LinearTVDLoss",
     "TVDLoss",
     "VocabParallelEmbedding",
     "add_rms_norm",
@@ -27,6 +29,7 @@ __all__ = [
     "embedding",
     "glu",
     "is_available",
+    "linear_tvd_loss",
     "load",
     "load_tokenizer",
     "patch",

@@ -55,3 +55,16 @@ def check_rows(op: str, name: str, value: Tensor) -> None:
 def check_same_shape(op: str, name: str, value: Tensor, like: Tensor) -> None:
     if value.shape != like.shape:
         raise shape_error(op, name, str(list(like.shape)), value)
+
+
+def check_storage(op: str, *tensors: Tensor | None) -> None:
+    """For tensors that go to torch's own kernels, which would read past a storage that was freed, as FSDP does."""
+    for x in tensors:
+        if x is not None and x.numel():
+            last = x.storage_offset() + sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
+            needed, storage = (last + 1) * x.element_size(), x.untyped_storage()
+            if (held := storage.nbytes() if storage.data_ptr() else 0) < needed:
+                raise ValueError(
+                    f"{op}: expected a tensor with storage of at least {needed} bytes, got {held}: "
+                    "it was freed or resized"
+                )

@@ -105,7 +105,7 @@ def piece_bytes(like: Tensor) -> int:
     return _CPU_PIECE_BYTES if like.is_cpu else _PIECE_BYTES
 
 
-def _pieces(launch: Launch, planes: Planes, coding: Coding, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
+def dequantized_pieces(launch: Launch, planes: Planes, coding: Coding, like: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """The matrix in `like`'s dtype, some rows at a time. Each piece overwrites the one before."""
     rows, columns = planes[0].shape[0], coding.columns(planes[0])
     step = max(1, piece_bytes(like) // (columns * like.element_size() * _PIECE_STEP)) * _PIECE_STEP
@@ -161,7 +161,7 @@ def multiply(launch: Launch, x: Tensor, planes: Planes, bias: Tensor | None, cod
     if on_units or len(x) <= VECTOR_TOKENS:
         matmul(launch, x.contiguous(), [weights], y, on_units=on_units)
         return
-    for part, piece in _pieces(launch, planes, coding, x):
+    for part, piece in dequantized_pieces(launch, planes, coding, x):
         if bias is None:
             torch.mm(x, piece.T, out=y[:, part])
         else:
@@ -192,7 +192,7 @@ def _input_gradient(
 def multiply_back(launch: Launch, grad: Tensor, planes: Planes, coding: Coding, result: Tensor) -> None:
     """result [tokens, K] = grad [tokens, N] @ matrix"""
     total = None  # in fp32, where there are several pieces
-    for part, piece in _pieces(launch, planes, coding, grad):
+    for part, piece in dequantized_pieces(launch, planes, coding, grad):
         torch.mm(grad[:, part], piece, out=result)
         if piece.shape[0] < grad.shape[1]:
             total = result.to(torch.float32, copy=True) if total is None else total.add_(result)

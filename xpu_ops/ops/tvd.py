@@ -43,7 +43,7 @@ def tvd_loss(
     check_same_shape("tvd_loss", "q", q, p)
     check_choice("tvd_loss", "reduction", reduction, REDUCTIONS)
     ignore_index = check_integer("tvd_loss", "ignore_index", ignore_index)
-    temperature = _checked_temperature("tvd_loss", temperature, from_logits)
+    temperature = checked_temperature("tvd_loss", temperature, from_logits)
     if shift_labels is not None:
         check_tensor("tvd_loss", "shift_labels", shift_labels, INDICES)
         if shift_labels.shape != p.shape[:-1]:
@@ -68,7 +68,7 @@ class TVDLoss(nn.Module):
         super().__init__()
         check_choice("TVDLoss", "reduction", reduction, REDUCTIONS)
         self.reduction, self.ignore_index, self.from_logits = reduction, ignore_index, from_logits
-        self.temperature = _checked_temperature("TVDLoss", temperature, from_logits)
+        self.temperature = checked_temperature("TVDLoss", temperature, from_logits)
 
     def forward(self, p: Tensor, q: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         return tvd_loss(
@@ -86,7 +86,7 @@ class TVDLoss(nn.Module):
         return text if self.temperature == 1 else f"{text}, temperature={self.temperature}"
 
 
-def _checked_temperature(op: str, temperature: float, from_logits: bool) -> float:
+def checked_temperature(op: str, temperature: float, from_logits: bool) -> float:
     check_number(op, "temperature", temperature)
     lowest, highest = TEMPERATURES
     if not lowest <= temperature <= highest:

@@ -64,9 +64,34 @@ def tvd(
     if labels is not None:
         kept = labels != ignore_index
         elements, rows = torch.where(kept[..., None], elements, 0), int(kept.sum())
-    if reduction == "none":
-        return elements.to(dtype)
+    if reduction in ("none", "row"):
+        return (elements if reduction == "none" else elements.sum(-1)).to(dtype)
     return (elements.sum() / max(1, {"sum": 1, "batchmean": rows, "mean": rows * p.shape[-1]}[reduction])).to(dtype)
+
+
+def head_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None = None, softcap: float | None = None) -> Tensor:
+    logits = F.linear(hidden, weight, bias)
+    return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+
+def linear_tvd(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    labels: Tensor | None = None,
+    *,
+    student_bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    student_softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    temperature: float = 1.0,
+    **options: Any,
+) -> Tensor:
+    p = head_logits(student_hidden, student_weight, student_bias, student_softcap)
+    q = head_logits(teacher_hidden, teacher_weight, teacher_bias, teacher_softcap).detach()
+    tempered = (p, q) if temperature == 1 else (_widened(p) / temperature, _widened(q) / temperature)
+    return tvd(*tempered, labels, from_logits=True, **options).to(torch.promote_types(p.dtype, q.dtype))
 
 
 class Mismatch(Exception):

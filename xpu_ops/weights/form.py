@@ -1,5 +1,6 @@
 """The one form of a low-bit matrix, which every format is turned into and every kernel reads."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -82,6 +83,13 @@ class LowBitMatrix(nn.Module):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         return self.rows(torch.arange(self.shape[0], device=self.codes.device), dtype)
+
+    def sliced(self, rows: slice) -> "LowBitMatrix":
+        """Consecutive rows, in the same memory. Unlike the constructor, it reads no values, and so never waits."""
+        part, shared = copy.copy(self), ("order", "table")
+        part._buffers = {name: x if x is None or name in shared else x[rows] for name, x in self._buffers.items()}
+        part.shape = torch.Size((len(part.codes), *self.shape[1:]))
+        return part
 
     def add_marker(self) -> None:
         """Gives it an empty parameter. transformers reads a model's device and dtype from its first one."""

@@ -12,7 +12,8 @@ from .form import LowBitMatrix
 
 def refuse_change() -> NoReturn:
     raise RuntimeError(
-        "xpu_ops: the weight of a low-bit layer cannot be changed. Call xpu_ops.dequantize(model) first."
+        "xpu_ops: the weight of a low-bit layer cannot be changed. Call xpu_ops.dequantize(model) first. "
+        "But to merge an adapter, call xpu_ops.load(adapter, bits=4, merge=True): rounding again would erase it."
     )
 
 
@@ -32,7 +33,7 @@ class ReadOnlyWeight(Tensor):
     """
 
     read: Callable[[], Tensor]
-    matrix: LowBitMatrix | None = None  # set on the whole weight, and not on its views
+    matrix: LowBitMatrix | None = None  # set on the whole weight and on a slice of its rows, and on no other view
 
     @staticmethod
     def __new__(cls: Any, read: Callable[[], Tensor], shape: torch.Size, **layout: Any) -> Any:
@@ -59,9 +60,23 @@ class ReadOnlyWeight(Tensor):
             if argument.alias_info and argument.alias_info.is_write:
                 written = args[index] if index < len(args) else kwargs.get(argument.name)
                 _mapped(cls, lambda _: refuse_change(), written)
+        if func is torch.ops.aten.slice.Tensor and (rows := cls._rows(*args, **kwargs)) is not None:
+            return rows
         args, kwargs = _mapped(cls, lambda weight: weight.read(), (args, kwargs))
         result = func(*args, **kwargs)
         return _mapped(Tensor, cls._view, result) if func.is_view else result
+
+    @classmethod
+    def _rows(
+        cls, weight: "ReadOnlyWeight", dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+    ) -> "ReadOnlyWeight | None":
+        """Still in low bits, since a chunked loss such as TRL's takes a head some rows at a time."""
+        if weight.matrix is None or (weight.dim(), dim, step) != (2, 0, 1):
+            return None
+        matrix = weight.matrix.sliced(slice(start, end))
+        rows = cls(matrix.dequantize, matrix.shape, dtype=weight.dtype, device=weight.device)
+        rows.matrix = matrix
+        return rows
 
     @classmethod
     def _view(cls, x: Tensor) -> "ReadOnlyWeight":

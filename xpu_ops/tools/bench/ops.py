@@ -15,7 +15,7 @@ from .timer import Call, peak_bytes, time_calls
 from .workloads import Job, Workload
 
 OURS, COPY = "xpu_ops", "copy"
-PEERS = ("eager", "built-in", "compile", "Liger")
+PEERS = ("eager", "built-in", "unfused", "compile", "Liger")
 _TRIAL_ROWS = 64
 _MEMORY_SHARE = 0.5  # of what is free, for ours and the reference. The peers and the timer need the rest.
 
@@ -65,13 +65,14 @@ def _checked_calls(
     job = workload.make(rows, device, workload.dtype)
     moved = (workload.passes != "backward") * job.forward_bytes + (workload.passes != "forward") * job.backward_bytes
     result = Result(workload.title, str(workload.dtype).removeprefix("torch."), rows, moved)
-    grads = [torch.randn_like(y) for y in as_list(job.eager(*job.inputs, *job.constants))]
+    reference = job.reference or job.eager
+    grads = [torch.randn_like(y) for y in as_list(reference(*job.inputs, *job.constants))]
 
     def prepare(function: Callable[..., Any], change: Callable[[Tensor], Tensor] = Tensor.detach) -> Call:
         tensors = ([change(x) if x.is_floating_point() else x for x in xs] for xs in (job.inputs, job.constants, grads))
         return _as_call(function, workload.passes, *tensors)
 
-    expected = as_list(prepare(job.eager, Tensor.float)())
+    expected = as_list(prepare(reference, Tensor.float)())
     allowed = max(2 * torch.finfo(workload.dtype).eps, 1e-5)
     calls = {OURS: prepare(job.ours)}
     if not (error := relative_error(as_list(calls[OURS]()), expected)) <= allowed:
@@ -80,7 +81,10 @@ def _checked_calls(
         try:
             if function := _peer(peer, job, device):
                 call = prepare(function, Tensor.clone if peer == "Liger" else Tensor.detach)  # it overwrites inputs
-                if not (error := relative_error(as_list(call()), expected)) <= allowed:
+                error = relative_error(as_list(call()), expected)
+                if peer == "Liger" and job.liger_computes:
+                    result.notes[peer] = f"it computes {job.liger_computes}"
+                elif not error <= allowed:
                     result.notes[peer] = f"its result is off by {error:.2g}"
                 calls[peer] = call
         except Exception as failure:
@@ -106,6 +110,8 @@ def _peer(name: str, job: Job, device: torch.device) -> Callable[..., Any] | Non
         return job.eager
     if name == "built-in":
         return job.built_in
+    if name == "unfused":
+        return job.unfused
     if name == "compile":
         torch.compiler.reset()
         return torch.compile(job.eager, fullgraph=True, dynamic=False)

@@ -6,7 +6,14 @@ from pathlib import Path
 
 from .ops import COPY, OURS, PEERS, Result
 
-_COLORS = {OURS: "#0068b5", "eager": "#b8b8b8", "built-in": "#009e73", "compile": "#e69f00", "Liger": "#5b5b5b"}
+_COLORS = {
+    OURS: "#0068b5",
+    "eager": "#b8b8b8",
+    "built-in": "#009e73",
+    "unfused": "#56b4e9",
+    "compile": "#e69f00",
+    "Liger": "#5b5b5b",
+}
 
 
 def table(result: Result) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 import xpu_ops
 
@@ -30,6 +31,9 @@ class Job:
     forward_bytes: int
     backward_bytes: int
     built_in: Callable[..., Any] | None = None  # torch's own op, where `eager` is a model's formula instead
+    unfused: Callable[..., Any] | None = None  # torch's matmuls, and then our op on their results
+    reference: Callable[..., Any] | None = None  # `eager` in less memory, for the check in fp32
+    liger_computes: str = ""  # where Liger has only a related op
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Workload:
     cpu_rows: int  # still far more than any cache holds
     passes: str = "forward"  # or "backward", or "both"
     dtype: torch.dtype = torch.bfloat16
+    has_matmuls: bool = False  # which bound its time, as its bytes do not
 
     @property
     def title(self) -> str:
@@ -153,6 +158,37 @@ def tvd_from_logits(rows: int, device: torch.device, dtype: torch.dtype) -> Job:
     return Job([p], [q], ours, eager, None, 2 * p.nbytes, 3 * p.nbytes)
 
 
+def linear_tvd(rows: int, device: torch.device, dtype: torch.dtype, is_frozen: bool = False) -> Job:
+    """The teacher's logits are the student's and about +-1, so that no rounding turns the sign of a difference."""
+    vocabulary, width = max(2, 151936 * rows // 8192), 2048
+    their_x, their_weight = (torch.randn(count, 2 * width, device=device, dtype=dtype) for count in (rows, vocabulary))
+    their_weight.mul_(width**-0.5)[:, width:].mul_(0.05)
+    their_x[:, -1], their_weight[0::2, -1], their_weight[1::2, -1] = 1, 1, -1
+    tensors = [their_x[:, :width].contiguous(), their_weight[:, :width].contiguous(), their_x, their_weight]
+
+    def unfused(x: Tensor, weight: Tensor, their_x: Tensor, their_weight: Tensor) -> Tensor:
+        return xpu_ops.tvd_loss(F.linear(x, weight), F.linear(their_x, their_weight), from_logits=True)
+
+    def reference(x: Tensor, weight: Tensor, their_x: Tensor, their_weight: Tensor) -> Tensor:
+        total = partial(checkpoint, formulas.linear_tvd, reduction="sum", use_reentrant=False)
+        pairs = zip(x.split(256), their_x.split(256), strict=True)
+        return torch.stack([total(own, weight, theirs, their_weight) for own, theirs in pairs]).sum() / rows
+
+    trained = 1 if is_frozen else 2
+    return Job(
+        tensors[:trained],
+        tensors[trained:],
+        xpu_ops.linear_tvd_loss,
+        formulas.linear_tvd,
+        partial(_liger, "liger_fused_linear_jsd"),
+        sum(x.nbytes for x in tensors),
+        sum(x.nbytes for x in tensors[:trained]),
+        unfused=unfused,
+        reference=reference,
+        liger_computes="the Jensen-Shannon divergence",
+    )
+
+
 WORKLOADS = (
     Workload("rope", "", llama_rope, 16384, 4096),
     Workload("rope", "", llama_rope, 16384, 4096, "backward"),
@@ -176,5 +212,7 @@ WORKLOADS = (
     Workload("tvd", "", tvd, 4096, 1024, dtype=torch.float32),
     Workload("tvd", "", tvd, 4096, 1024, "both", torch.float32),
     Workload("tvd", "from logits", tvd_from_logits, 4096, 256, "both"),
+    Workload("linear_tvd", "", linear_tvd, 8192, 64, "both", has_matmuls=True),
+    Workload("linear_tvd", "frozen head", partial(linear_tvd, is_frozen=True), 8192, 64, "both", has_matmuls=True),
 )
 OPS = tuple(dict.fromkeys(workload.op for workload in WORKLOADS))

@@ -43,7 +43,7 @@ def check(device: torch.device) -> tuple[str, bool]:
         partial(_elsewhere, on_side_stream, each_op, device) if device.type != "cpu" else lambda: _NO_STREAMS
     )
     steps["graph replay"] = partial(_graphs, device) if device.type != "cpu" else lambda: _NO_GRAPHS
-    steps |= {f"speed of {w.op}": partial(_speed, w, device) for w in each_op}
+    steps |= {f"speed of {w.op}": partial(_speed, w, device) for w in each_op if not w.has_matmuls}
     steps["matrix units"] = partial(which_serve, device)
     steps |= check_decode.steps(device)
 
@@ -106,7 +106,8 @@ def _values(workload: Workload, device: torch.device) -> str:
         )
         exact = _run(job.eager, constants, grads, *inputs)
         # One fp32 sign that rounding flips, of the millions in the loss from logits, would show in its gradient.
-        allowed = max(torch.finfo(dtype).eps, 2e-3 if workload.variant == "from logits" else 1e-6)
+        least = 2e-3 if workload.variant == "from logits" else 1e-5 if workload.has_matmuls else 1e-6
+        allowed = max(torch.finfo(dtype).eps, least)
         for move in (Tensor.detach, _misaligned):
             error = relative_error(_run(job.ours, job.constants, [*map(move, grads)], *map(move, job.inputs)), exact)
             if not error <= allowed:
