@@ -10,31 +10,41 @@ _PEAK_CODES = (-8.0, -8.9, -8.6, -8.3, -7.7, -7.4, -7.1, -6.8, 7.3, 6.9)
 
 
 def quantize_matrix(
-    weight: Tensor, bits: int, group_size: int, device: torch.device, dtype: torch.dtype | None = None
+    weight: Tensor,
+    bits: int,
+    group_size: int,
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    casts: bool = True,
 ) -> LowBitMatrix | None:
-    """The matrix of `weight.to(device, dtype)`, without that copy. None if a weight is not finite."""
+    """The matrix of `weight.to(device, dtype)`, without that copy. None if a weight is not finite.
+
+    Without `casts`, the codes are those of the weights as they are.
+    """
     dtype = dtype or weight.dtype
-    planes = _planes(weight, bits, group_size, device, dtype)
+    planes = _planes(weight, bits, group_size, device, dtype, casts)
     return LowBitMatrix(bits, **planes).to(dtype) if planes["scales"].isfinite().all() else None
 
 
 def quantize_stack(
-    weight: Tensor, bits: int, group_size: int, device: torch.device, dtype: torch.dtype
+    weight: Tensor, bits: int, group_size: int, device: torch.device, dtype: torch.dtype, casts: bool = True
 ) -> LowBitStack | None:
     """As `quantize_matrix`, for `weight` [E, N, K] with any strides."""
     experts, rows, columns = weight.shape
     pieces = (weight[part].to(device).flatten(0, 1) for part in row_pieces(experts, rows * columns, device))
-    planes = (_planes(piece, bits, group_size, device, dtype) for piece in pieces)
+    planes = (_planes(piece, bits, group_size, device, dtype, casts) for piece in pieces)
     stack = LowBitStack.of((LowBitMatrix(bits, **each) for each in planes), experts, rows)
     return stack.to(dtype) if stack.scales.isfinite().all() else None
 
 
-def _planes(weight: Tensor, bits: int, group_size: int, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
+def _planes(
+    weight: Tensor, bits: int, group_size: int, device: torch.device, dtype: torch.dtype, casts: bool
+) -> dict[str, Tensor]:
     # A library that loads the saved model in the weights' dtype then keeps the scales exact.
     scale_dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
 
     def convert(rows: Tensor) -> dict[str, Tensor]:
-        groups = rows.to(dtype).float().reshape(-1, group_size)
+        groups = (rows.to(dtype) if casts else rows).float().reshape(-1, group_size)
         low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
         peak = torch.where(high > -low, high, low)
         ideal = _searched_scales(groups, peak) if bits == 4 else peak / -middle(bits)

@@ -6,6 +6,7 @@ placeholder, whose memory is never touched. The address of each parameter then s
 
 import copy
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ...weights.form import LowBitMatrix
 from ...weights.formats.stored import CPU, Checkpoint, Stored, lack_of, refusal
 from ...weights.layers import is_transposed
 from .matrices import MatrixParameter, find_matrices
+from .merging import Changes, changed
 from .quantizing import Recipe
 from .stacks import join_experts, remember_conversions
 
@@ -30,12 +32,13 @@ def assemble(
     device: torch.device,
     dtype: torch.dtype,
     options: dict[str, Any],
+    changes: Changes | None = None,
 ) -> Any:
-    """`skeleton` is the model on the meta device, and `options` are for `from_pretrained`."""
-    config = copy.deepcopy(skeleton.config)
+    """`skeleton` is the model on the meta device, `options` are for `from_pretrained`, and `changes` an adapter's."""
+    config, changes = copy.deepcopy(skeleton.config), dict(changes or {})
     conversions = join_experts(skeleton, checkpoint, options.get("key_mapping"))
     _check_against(skeleton, checkpoint)
-    _settle_tying(skeleton, config, checkpoint)
+    _settle_tying(skeleton, config, checkpoint, changes)
     held = _matrix_names(skeleton, checkpoint)
     while True:
         placeholders = _placeholders({name: checkpoint[name] for name in held}, dtype)
@@ -62,12 +65,32 @@ def assemble(
     title = "Quantising" if recipe else "Reading"
     with tqdm(total=total, desc=title, unit=" weights", unit_scale=True, disable=not _shows_progress()) as bar:
         for matrix, name in matrices:
-            if name:
+            if merged := _take_merged(matrix, checkpoint[name] if name else None, changes):
+                fill(matrix, merged, recipe and replace(recipe, casts_first=False), device)
+            elif name:
                 fill(matrix, checkpoint[name], recipe, device)
-                bar.update(checkpoint[name].size)
             elif recipe:
                 recipe.apply(matrix, matrix.parameter, device)
+            bar.update(checkpoint[name].size if name else 0)
+    state = model.state_dict(keep_vars=True) if changes else {}
+    for name, steps in changes.items():
+        state[name].data = changed(state[name], steps).to(state[name].dtype)
     return model.to(device)
+
+
+def _take_merged(matrix: MatrixParameter, stored: Stored | None, changes: Changes) -> Stored | None:
+    """The matrix with its changes, if it has any. Without `stored`, the model holds its values already."""
+    names = [name for owner in matrix.owners if (name := f"{owner}.{matrix.key}") in changes]
+    if not names:
+        return None
+    if len(set(matrix.owners.values())) > 1:
+        raise refusal(names[0], "the adapter cannot be merged, since other layers share this matrix")
+    steps = [step for name in names for step in changes.pop(name)]
+
+    def read(device: torch.device) -> Tensor:
+        return changed(stored.read(CPU) if stored else matrix.parameter, steps).to(device)
+
+    return Stored(tuple(matrix.parameter.shape), torch.float32, read)
 
 
 def _shows_progress() -> bool:
@@ -153,14 +176,20 @@ def _matrix_names(skeleton: Any, checkpoint: Checkpoint) -> set[str]:
     return held
 
 
-def _settle_tying(skeleton: Any, config: Any, checkpoint: Checkpoint) -> None:
-    """Leaves one tensor for each set of tied ones, since transformers would compare their placeholders."""
+def _settle_tying(skeleton: Any, config: Any, checkpoint: Checkpoint, changes: Changes) -> None:
+    """Leaves one tensor for each set of tied ones, since transformers would compare their placeholders.
+
+    An adapter changes each layer on its own, so it unties them.
+    """
     for matrix in find_matrices(skeleton):
         if len(matrix.owners) == 1:
             continue
-        found = (_stored_name(f"{owner}.{matrix.key}", checkpoint) for owner in matrix.owners)
-        names = list(dict.fromkeys(filter(None, found)))
-        if len(names) > 1 and _are_same(checkpoint[name] for name in names):
+        found = {(own := f"{owner}.{matrix.key}"): _stored_name(own, checkpoint) for owner in matrix.owners}
+        names = list(dict.fromkeys(filter(None, found.values())))
+        if names and matrix.is_table and changes.keys() & found:
+            checkpoint |= {own: checkpoint[names[0]] for own, name in found.items() if not name}
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        elif len(names) > 1 and _are_same(checkpoint[name] for name in names):
             for name in names[1:]:
                 del checkpoint[name]
         elif len(names) > 1:

@@ -23,6 +23,7 @@ from .configs import (
 )
 from .draft_head import add_head, take_head
 from .gguf_models import check_names, read_gguf
+from .merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_mergeable, low_bit_base, read_changes
 from .names import locate, locate_base, name_of
 from .quantizing import Recipe, settle
 from .sources import Repository, WeightFiles, read_checkpoint
@@ -50,6 +51,7 @@ def load(
     dtype: torch.dtype | str | None = None,
     vision: bool = False,
     draft_head: bool = False,
+    merge: bool = False,
     **options: Any,
 ) -> Any:
     """Load a language model, and return it patched. Low-bit weights stay low-bit, and are not rounded again.
@@ -64,6 +66,7 @@ def load(
         dtype: Of the activations, and of what stays in floating point. The default is the checkpoint's.
         vision: Keep the vision tower of a checkpoint that would otherwise load as its text model alone.
         draft_head: Keep the multi-token head of a Qwen3.5 checkpoint, as `model.mtp`. `generate` then drafts with it.
+        merge: Add a LoRA adapter to its base's original floats as they are read, before `bits` rounds them.
         options: As for `from_pretrained`, such as `gguf_file`, `revision` and `attn_implementation`. A pickle is
             loaded only with `use_safetensors=False`, and a repository's code runs only with `trust_remote_code=True`.
     """
@@ -85,7 +88,8 @@ def load(
         raise RuntimeError("load needs transformers: pip install 'transformers>=4.57'") from None
     with torch.inference_mode(False), torch.no_grad():
         repository = locate(os.fspath(source), options)
-        model = _load(repository, recipe, where, chosen, options | {"vision": vision, "draft_head": draft_head})
+        options |= {"vision": vision, "draft_head": draft_head}
+        model = (_load_merged if merge else _load)(repository, recipe, where, chosen, options)
     settle(model)
     patch(model)
     return model
@@ -111,10 +115,15 @@ def _dtype(dtype: object) -> torch.dtype | None:
 
 
 def _load(
-    source: Repository, recipe: Recipe | None, device: torch.device, dtype: torch.dtype | None, options: dict[str, Any]
+    source: Repository,
+    recipe: Recipe | None,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    options: dict[str, Any],
+    to_merge: Repository | None = None,
 ) -> Any:
     options = {key: value for key, value in options.items() if value is not None}
-    adapter = None if "gguf_file" in options else source.read_json("adapter_config.json")
+    adapter = None if to_merge or "gguf_file" in options else source.read_json(ADAPTER_CONFIG)
     if adapter and not source.find("config.json"):
         return _load_with_adapter(source, adapter, recipe, device, dtype, options)
     if adapter:
@@ -140,11 +149,15 @@ def _load(
         settings = vars(config).pop("quantization_config", None)
         settings = settings or vars(config.get_text_config()).pop("quantization_config", None)
         settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
+        if settings and to_merge:  # before the download
+            raise low_bit_base(source.name)
         named = vars(config).pop(NAMED_WEIGHTS, None)
         checkpoint = read_checkpoint(source, settings, WeightFiles(named, variant, pickles, weights_only))
         own_generation = read_generation_settings(source, named)
     head_tensors = take_head(checkpoint, config, source.name, wants_head, is_gguf=bool(file))
     if stored_bits := {stored.bits for stored in checkpoint.values()} - {0}:
+        if to_merge:
+            raise low_bit_base(source.name)
         if recipe and recipe.bits != (4 if 4 in stored_bits else 8):  # bits=8 also takes codes of 5 and 6 bits
             raise refusal(source.name, f"it has {min(stored_bits)} bits already, and is not rounded again: drop bits")
         recipe = None
@@ -159,7 +172,8 @@ def _load(
         skeleton = empty_model(config, trusts, vision, **implementations)
         if file:
             check_names(skeleton, checkpoint)
-        model = assemble(skeleton, dict(checkpoint), recipe, device, dtype, options)
+        changes = read_changes(to_merge, skeleton, pickles) if to_merge else None
+        model = assemble(skeleton, dict(checkpoint), recipe, device, dtype, options, changes)
     except BadCheckpoint:
         # Nothing else opens it as it is: its vision tower is low-bit too, say, or it has another head.
         saved = empty_model_as_saved(config) if stored_bits and not (file or vision) else None
@@ -212,6 +226,21 @@ def own_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype:
     return largest.dtype if largest else torch.float32
 
 
+def _load_merged(
+    source: Repository, recipe: Recipe | None, device: torch.device, dtype: torch.dtype | None, options: dict[str, Any]
+) -> Any:
+    if not (adapter := None if options.get("gguf_file") else source.read_json(ADAPTER_CONFIG)):
+        raise refusal(source.name, f"there is no adapter to merge, as it has no {ADAPTER_CONFIG}: drop merge")
+    check_mergeable(source, adapter)
+    base = source if source.find("config.json") else locate_base(source, adapter, options)
+    if not (options.get("gguf_file") or base.find("config.json")) and base.find(ADAPTER_CONFIG):
+        raise refusal(source.name, f"its base {base.name} is an adapter too: save that one merged, and name the result")
+    model = _load(base, recipe, device, dtype, options, to_merge=source)
+    # An adapter that is trained on this model must not record the base, which lacks this one.
+    model.name_or_path = model.config.name_or_path = source.name
+    return model
+
+
 def _load_with_adapter(
     source: Repository,
     adapter: dict[str, Any],
@@ -221,7 +250,7 @@ def _load_with_adapter(
     options: dict[str, Any],
 ) -> Any:
     if options.get("use_safetensors") is not False:
-        source.require("adapter_model.safetensors")
+        source.require(ADAPTER_WEIGHTS)
     model = _load(locate_base(source, adapter, options), recipe, device, dtype, options)
     model.load_adapter(source.name, adapter_kwargs=dict(source.options))
     return model

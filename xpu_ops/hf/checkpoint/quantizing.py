@@ -29,6 +29,8 @@ class Recipe:
     group_size: int = 32
     table_bits: int = 8
     """For the head and the embedding."""
+    casts_first: bool = True
+    """Whether wider weights are first rounded to the model's dtype, as `quantize` would find them."""
 
     def check(self, function: str) -> None:
         check_integer(function, "bits", self.bits)
@@ -59,7 +61,7 @@ class Recipe:
             reason = "its weight is on the meta device"
         if not reason:
             bits, rounding = self.code_bits(matrix), quantize_stack if matrix.is_stack else quantize_matrix
-            if rounded := rounding(matrix.as_rows(weight), bits, self.group_size, device, dtype):
+            if rounded := rounding(matrix.as_rows(weight), bits, self.group_size, device, dtype, self.casts_first):
                 matrix.replace(rounded)
                 return True
         matrix.leave(reason or "it holds NaN or infinity")
