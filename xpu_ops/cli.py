@@ -20,7 +20,7 @@ from .tools.bench import ops as bench
 from .tools.bench import report as bench_report
 from .tools.bench.workloads import OPS, WORKLOADS
 from .tools.check import report as check
-from .tools.commands import chat, generate, run, serve
+from .tools.commands import chat, generate, quantize, run, serve
 from .tools.flags import output_file
 
 # Each of these modules has `add_arguments(parser)` and `run(arguments)`.
@@ -29,6 +29,7 @@ _TOOLS = (
     ("serve", serve, "offer a model through the OpenAI API"),
     ("run", run, "run a Python program, and patch each model that it loads"),
     ("generate", generate, "stream text from a patched model, and time it"),
+    ("quantize", quantize, "write a model in 4 or 8 bits, with its tokenizer"),
     ("bench decode", bench_decode, "time generated tokens beside stock, compiled stock and the bandwidth limit"),
     ("bench load", bench_load, "time the loading of a GGUF file beside reading it and copying it to the device"),
 )

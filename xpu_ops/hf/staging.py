@@ -14,7 +14,7 @@ import re
 import shutil
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -28,8 +28,11 @@ _Undo = list[Callable[[], object]]
 
 
 @contextmanager
-def staged(folder: Path, variant: str | None) -> Iterator[Path]:
-    """Gives an empty folder of the same name to write to. Its files replace the checkpoint in `folder` afterwards."""
+def staged(folder: Path, variant: str | None, outdated: Iterable[str] = ()) -> Iterator[Path]:
+    """Gives an empty folder of the same name to write to. Its files replace the checkpoint in `folder` afterwards.
+
+    Old files that match a pattern of `outdated` go too.
+    """
     work = folder / f"{STAGING_PREFIX}{uuid.uuid4().hex}"
     new = work / "new" / (folder.resolve().name or "model")  # `push_to_hub` names its repository after it
     with _undone_on_failure() as undo, ExitStack() as stack:
@@ -40,7 +43,7 @@ def staged(folder: Path, variant: str | None) -> Iterator[Path]:
             stack.enter_context(_locked(work))
         yield new
         with _locked(folder):
-            if _Commit(folder, work, new, variant).run():
+            if _Commit(folder, work, new, variant).run(outdated):
                 _remove_abandoned(folder)
 
 
@@ -66,7 +69,7 @@ class _Commit:
         )
         self.undo: _Undo = []
 
-    def run(self) -> bool:
+    def run(self, outdated: Iterable[str]) -> bool:
         """Whether it has replaced a whole checkpoint. In a distributed run, only the main process writes one."""
         names = sorted(str(path.relative_to(self.new)) for path in self.new.rglob("*") if path.is_file())
         configs = [name for name in names if name in (_CONFIG, "adapter_config.json")]
@@ -83,6 +86,9 @@ class _Commit:
                 self._put(self._pointing_config(weights), _CONFIG)
                 _flush(self.folder)
                 self._replace_weights(weights)
+            for old in [path for pattern in outdated for path in self.folder.glob(pattern)]:
+                if str(old.relative_to(self.folder)) not in names:
+                    self._set_aside(old)
             for name in [name for name in names if name not in (*weights, *code, *configs)] + configs:
                 self._put(self.new / name, name)
             _flush(self.folder)
@@ -119,11 +125,14 @@ class _Commit:
         keeps_pickles = any("safetensors" in name for name in weights)
         for old in sorted(self.folder.iterdir()):
             if self.weights.fullmatch(old.name) and not (keeps_pickles and ".bin" in old.name):
-                self.undo.append(partial(_move_if_there, kept := self._spare_path(), old))
-                os.replace(old, kept)
+                self._set_aside(old)
         for name in weights:
             self.undo.append(partial((self.folder / name).unlink, missing_ok=True))
             _duplicate(self.new / name, self.folder / name)
+
+    def _set_aside(self, old: Path) -> None:
+        self.undo.append(partial(_move_if_there, kept := self._spare_path(), old))
+        os.replace(old, kept)
 
     def _put(self, source: Path, name: str) -> None:
         """The name leads to a whole file at every moment. Each undo is noted before its step, in case of Ctrl-C."""

@@ -35,16 +35,23 @@ def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="D", help="xpu, cuda or cpu, or with an index (default: the best present)")
 
 
-def add_arguments(parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL) -> None:
+def add_arguments(
+    parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL, is_for_saving: bool = False
+) -> None:
     parser.add_argument(
         "--model",
         default=default_model,
+        required=is_for_saving,
         metavar="NAME_OR_FOLDER",
-        help="a Hub name, a folder, a GGUF file, NAME:Q4_K_M or NAME:FILE.gguf "
-        f"(default: {default_model or 'a random Llama'})",
+        help="a Hub name, a folder, a GGUF file, NAME:Q4_K_M or NAME:FILE.gguf"
+        + ("" if is_for_saving else f" (default: {default_model or 'a random Llama'})"),
     )
-    parser.add_argument("--bits", type=int, choices=(4, 8), help="quantise the weights while loading")
-    parser.add_argument("--dtype", choices=_DTYPES, help="default: float32 on cpu, else the checkpoint's")
+    parser.add_argument(
+        "--bits", type=int, choices=(4, 8), required=is_for_saving, help="quantise the weights while loading"
+    )
+    parser.add_argument("--merge", action="store_true", help="add a LoRA adapter to its base's floats while loading")
+    on_cpu = "" if is_for_saving else "float32 on cpu, else "
+    parser.add_argument("--dtype", choices=_DTYPES, help=f"default: {on_cpu}the checkpoint's")
     add_device_argument(parser)
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that a checkpoint brings")
 
@@ -68,6 +75,7 @@ class ModelChoice:
     dtype: torch.dtype | None
     device: torch.device
     trust_remote_code: bool
+    merge: bool = False
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> "ModelChoice":
@@ -76,7 +84,7 @@ class ModelChoice:
             raise RuntimeError("this command needs transformers: pip install 'transformers>=4.57'")
         device = chosen_device(arguments.device)
         dtype = getattr(torch, arguments.dtype) if arguments.dtype else torch.float32 if device.type == "cpu" else None
-        source = cls(arguments.model, arguments.bits, dtype, device, arguments.trust_remote_code)
+        source = cls(arguments.model, arguments.bits, dtype, device, arguments.trust_remote_code, arguments.merge)
         source.check_files()
         hardware(device)  # raises for a device that does not work
         return source
@@ -112,6 +120,12 @@ class ModelChoice:
                 return read_gguf(source, options["gguf_file"])[:2]
             return read_config(source, self.trust_remote_code, {}), {}
 
+    def is_adapter(self) -> bool:
+        """For one that has a `config`."""
+        with self._reading("configuration"):
+            where, options = self._location()
+            return "gguf_file" not in options and not sources.Repository(where, {}).find("config.json")
+
     def tokenizer(self) -> Any:
         with self._reading("tokenizer"):
             where, options = self._location()
@@ -121,14 +135,13 @@ class ModelChoice:
         memory.limit_to_free(self.device)
         with self.fitting(), self._reading("weights"):
             where, options = self._location()
-            if not self.bits and "gguf_file" not in options and not _is_readable(where):
+            if not (self.bits or self.merge) and "gguf_file" not in options and not _is_readable(where):
                 if draft_head:
                     raise ValueError("a head that drafts needs a format that `xpu_ops.load` reads")
                 return self._through_transformers(where, options)
             options["use_safetensors"] = False  # allows a pytorch_model.bin too, of which torch reads only tensors
-            return xpu_ops.load(
-                where, bits=self.bits, device=self.device, dtype=self.dtype, draft_head=draft_head, **options
-            )
+            options |= {"draft_head": draft_head, "merge": self.merge}
+            return xpu_ops.load(where, bits=self.bits, device=self.device, dtype=self.dtype, **options)
 
     def _through_transformers(self, where: str, options: dict[str, Any]) -> Any:
         """For a format such as bitsandbytes or FP8, which its own library runs. Its other layers are patched."""

@@ -74,6 +74,8 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("bench decode: expected at least 2 tokens, as the first comes from the prompt, got 1")
     if arguments.model and (arguments.shape or arguments.all_matrices):
         raise ValueError("bench decode: --shape and --all-matrices are for a random model, not for --model")
+    if arguments.merge and not arguments.model:
+        raise ValueError("bench decode: --merge is for an adapter that --model names")
     if arguments.model and arguments.gguf_type:
         raise ValueError("bench decode: --gguf-type is for a random model: give --model the file itself")
     if (arguments.steps or arguments.texts) and arguments.rows > 1:

@@ -43,7 +43,7 @@ def load(source: ModelChoice, way: str | None) -> tuple[Any, dict[str, Any]]:
 
 def _draft_model(source: ModelChoice, name: str) -> ModelChoice:
     """It is loaded as it is stored."""
-    draft = dataclasses.replace(source, name=name, bits=None)
+    draft = dataclasses.replace(source, name=name, bits=None, merge=False)
     draft.check_files("--draft")
     own, theirs = (choice.config().get_text_config().vocab_size for choice in (draft, source))
     if own != theirs:
