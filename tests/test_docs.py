@@ -21,7 +21,7 @@ def examples(page):
     [
         pytest.param(page, id=page.name, marks=[pytest.mark.hub] * ("HuggingFaceTB/" in "".join(examples(page))))
         for page in PAGES
-        if examples(page)
+        if examples(page) and page.name != "fine-tuning.md"  # which tests/commands/test_fine_tuning.py runs
     ],
 )
 def test_examples_run(page, device):
