@@ -12,6 +12,7 @@ import xpu_ops
 from tests.hf.tiny import tiny_model, tokens
 from tests.weights import gguf_writer
 from tests.weights.support import assert_generates, assert_same_state, bits_of, low_bit_layers
+from tests.weights.test_wrappers import tiny_wrapper
 from xpu_ops.hf.checkpoint.sources import is_transformers_4
 from xpu_ops.tools.bench.timer import peak_bytes
 
@@ -89,6 +90,16 @@ def test_it_computes_what_the_adapter_does(kind, device, tmp_path):
         assert_same_state(rounded, xpu_ops.quantize(model))
         rounded.save_pretrained(tmp_path / "merged")
         assert_same_state(xpu_ops.load(tmp_path / "merged", device=device), rounded)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
+def test_an_adapter_that_was_trained_with_the_vision_tower(family, device, tmp_path):
+    tiny_wrapper(family).save_pretrained(tmp_path / "base")
+    whole = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "base")
+    expected = adapt(whole, tmp_path / "adapter", modules_to_save=["lm_head"])(tokens()).logits
+    for vision in False, True:
+        model = xpu_ops.load(tmp_path / "adapter", merge=True, device=device, vision=vision)
+        torch.testing.assert_close(model(tokens(device=device)).logits.cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_it_rounds_once(device, base, tmp_path):

@@ -172,7 +172,8 @@ def _load(
         skeleton = empty_model(config, trusts, vision, **implementations)
         if file:
             check_names(skeleton, checkpoint)
-        changes = read_changes(to_merge, skeleton, pickles) if to_merge else None
+        with_vision = functools.partial(empty_model, config, trusts, True)
+        changes = read_changes(to_merge, skeleton, with_vision, pickles) if to_merge else None
         model = assemble(skeleton, dict(checkpoint), recipe, device, dtype, options, changes)
     except BadCheckpoint:
         # Nothing else opens it as it is: its vision tower is low-bit too, say, or it has another head.

@@ -22,7 +22,7 @@ from .sources import Repository
 Changes = dict[str, list[Callable[[Tensor], Tensor]]]
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_PREFIX, _NAME = "base_model.model.", "default"
+_PREFIX, _NAME, _TEXT_MODEL = "base_model.model.", "default", "language_model."
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # which leave the base's weights as they are
 _UNMERGEABLE = {
     "alora_invocation_tokens": "it applies to only some of the tokens",
@@ -51,16 +51,27 @@ def low_bit_base(base: str) -> BadCheckpoint:
     )
 
 
-def read_changes(source: Repository, skeleton: Any, allows_pickles: bool) -> Changes:
-    """`skeleton` is the base model on the meta device."""
-    try:
-        import peft
-    except ModuleNotFoundError:
-        raise RuntimeError("merging an adapter needs PEFT: pip install peft") from None
+def read_changes(source: Repository, skeleton: Any, with_vision: Callable[[], Any], allows_pickles: bool) -> Changes:
+    """`skeleton` is the base model on the meta device, and `with_vision` builds it with its vision tower."""
     if allows_pickles and not source.find(ADAPTER_WEIGHTS) and (pickle := source.find("adapter_model.bin")):
         tensors = pickled_tensors_in(pickle, True)
     else:
         tensors = safetensors_in(source.require(ADAPTER_WEIGHTS))
+    own = skeleton.state_dict()
+    if any(_TEXT_MODEL in name for name in own) or not any(_TEXT_MODEL in key for key in tensors):
+        return _changes(source, tensors, skeleton)
+    # It was trained on the whole model, of which only the text model is loaded.
+    whole = _changes(source, tensors, with_vision())
+    if stray := [name for name in whole if _TEXT_MODEL in name and name.replace(_TEXT_MODEL, "") not in own]:
+        raise _cannot(source, f"the text model has no {stray[0]}: pass vision=True")
+    return {short: steps for name, steps in whole.items() if (short := name.replace(_TEXT_MODEL, "")) in own}
+
+
+def _changes(source: Repository, tensors: Checkpoint, skeleton: Any) -> Changes:
+    try:
+        import peft
+    except ModuleNotFoundError:
+        raise RuntimeError("merging an adapter needs PEFT: pip install peft") from None
     changes: Changes = defaultdict(list)
     state = _take_whole_tensors(tensors, skeleton, changes)
 
@@ -75,8 +86,7 @@ def read_changes(source: Repository, skeleton: Any, allows_pickles: bool) -> Cha
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise _cannot(source, f"it does not fit its base: {' '.join(str(error).split())[:400]}") from error
     if unused := outcome.unexpected_keys:
-        hint = ": pass vision=True" if "language_model" in unused[0] or "vis" in unused[0] else ""
-        raise _cannot(source, f"a {type(skeleton).__name__} has no place for its tensor {unused[0]}{hint}")
+        raise _cannot(source, f"a {type(skeleton).__name__} has no place for its tensor {unused[0]}")
     own = dict(twin.named_parameters())  # with one name for a tensor that tied layers share
     if missing := [key for key in outcome.missing_keys if _NAME in key.split(".") and key in own]:
         raise _cannot(source, f"it lacks the tensor {missing[0].replace(f'.{_NAME}', '')}")
