@@ -317,6 +317,9 @@ def test_the_module(device):
         x, weight, *teacher, labels, reduction="row", ignore_index=7, **biases, **options
     )
     assert same_bits(module(x, weight, *teacher, labels, **biases), expected) and "temperature=2.0" in repr(module)
+    torch.compiler.reset()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert same_bits(compiled(x, weight, *teacher, labels, **biases), expected)
     with pytest.raises(ValueError, match=r"LinearTVDLoss: .*reduction"):
         xpu_ops.LinearTVDLoss("none")
 

@@ -59,7 +59,6 @@ class LossProblem(NamedTuple):
     def trained(self) -> Gradients:
         return self.student_hidden, self.student.weight, self.student.bias
 
-    @property
     def token_bytes(self) -> int:
         """The student's gradient overwrites the teacher's logits, if they are of one dtype."""
         own, theirs = self.student.dtype, self.teacher.dtype
@@ -205,7 +204,7 @@ def _places(ids: Tensor, shape: torch.Size) -> list[Tensor]:
 def _chunk_tokens(problem: LossProblem, trains_head: bool) -> int:
     """Each chunk costs a pass over a trained head's sum. So it also takes the room of that head's later gradient."""
     room = problem.settings.chunk_bytes or CHUNK_BYTES + trains_head * problem.student.weight.nbytes
-    tokens = max(1, room // problem.token_bytes)
+    tokens = max(1, room // problem.token_bytes())
     return tokens // _TOKEN_STEP * _TOKEN_STEP or tokens
 
 

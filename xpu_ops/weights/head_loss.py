@@ -64,14 +64,10 @@ def linear_tvd_loss(
             raise shape_error(_OP, "shift_labels", str(list(tokens)), shift_labels)
         if shift_labels.device != device and shift_labels.device.type != "cpu":
             raise ValueError(f"{_OP}: expected shift_labels on {device} or the CPU, got them on {shift_labels.device}")
-    bias = None if teacher.bias is None else teacher.bias.detach()
-    teacher = teacher._replace(weight=teacher.weight.detach(), bias=bias)
     dtype = torch.float32 if _is_autocast(device) or student.dtype != teacher.dtype else student.dtype
     problem = LossProblem(student_hidden, teacher_hidden.detach(), shift_labels, student, teacher, settings, dtype)
-    if settings.chunk_bytes and settings.chunk_bytes < problem.token_bytes:
-        raise ValueError(
-            f"{_OP}: expected chunk_bytes of at least {problem.token_bytes}, for one token's logits, got {chunk_bytes}"
-        )
+    if settings.chunk_bytes and settings.chunk_bytes < (least := problem.token_bytes()):
+        raise ValueError(f"{_OP}: expected chunk_bytes of at least {least}, for one token's logits, got {chunk_bytes}")
     return linear_tvd(problem, (needs_grad(student_hidden), needs_grad(student.weight), needs_grad(student.bias)))
 
 
@@ -151,6 +147,9 @@ def _is_autocast(device: torch.device) -> bool:
 def _head(side: str, hidden: Tensor, weight: Tensor | nn.Linear, bias: Tensor | None, cap: float | None) -> OutputHead:
     check_rows(_OP, f"{side}_hidden", hidden)
     matrix, bias = _matrix_and_bias(side, weight, bias)
+    if side == "teacher":
+        matrix = matrix.detach() if isinstance(matrix, Tensor) else matrix
+        bias = bias.detach() if isinstance(bias, Tensor) else bias
     softcap, is_autocast = _softcap(_OP, side, cap), _is_autocast(hidden.device)
     dtype = torch.get_autocast_dtype(hidden.device.type) if is_autocast else hidden.dtype
     if isinstance(matrix, LowBitMatrix):

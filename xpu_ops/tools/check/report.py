@@ -43,7 +43,7 @@ def check(device: torch.device) -> tuple[str, bool]:
         partial(_elsewhere, on_side_stream, each_op, device) if device.type != "cpu" else lambda: _NO_STREAMS
     )
     steps["graph replay"] = partial(_graphs, device) if device.type != "cpu" else lambda: _NO_GRAPHS
-    steps |= {f"speed of {w.op}": partial(_speed, w, device) for w in each_op if not w.has_matmuls}
+    steps |= {f"speed of {w.op}": partial(_speed, w, device) for w in each_op}
     steps["matrix units"] = partial(which_serve, device)
     steps |= check_decode.steps(device)
 
@@ -68,7 +68,8 @@ def _each_job() -> dict[str, Workload]:
 
 
 def _each_op() -> list[Workload]:
-    return [workload for title, workload in _each_job().items() if title == workload.op]
+    """Of those that are our kernels alone. The speed and the bits of torch's matmul are not ours to judge."""
+    return [workload for title, workload in _each_job().items() if title == workload.op and not workload.has_matmuls]
 
 
 def _attempt(name: str, step: Callable[[], str]) -> Outcome:
