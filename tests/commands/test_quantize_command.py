@@ -134,9 +134,11 @@ def test_a_failure_leaves_the_folder_as_it_was(error, command, checkpoint, devic
 
 def test_it_overwrites_no_floats_and_no_adapter(command, checkpoint, adapter, tmp_path):
     (tmp_path / "file").write_text("mine")
+    shutil.copytree(checkpoint, tmp_path / "bare", ignore=shutil.ignore_patterns("*.json"))
     before = contents(checkpoint), contents(tmp_path)
     refusals = {
-        checkpoint: "not quantised",
+        checkpoint: "another format",
+        tmp_path / "bare": "another format",
         adapter: "holds an adapter",
         tmp_path / "file/below": "a folder",
         "": "a folder",

@@ -8,6 +8,7 @@ from pathlib import Path
 from ...hf.checkpoint.merging import ADAPTER_CONFIG
 from ...hf.checkpoint.sources import Repository
 from ...hf.staging import staged
+from ...weights.formats import compressed_tensors
 from .. import models
 
 # An earlier checkpoint's would be read beside the new ones.
@@ -51,6 +52,8 @@ def _checked_output(name: str) -> Path:
     if (output / ADAPTER_CONFIG).exists():
         raise ValueError(f"--output: {output} holds an adapter: give the model a folder of its own")
     config = Repository(str(output), {}).read_json("config.json") if output.is_dir() else None
-    if config is not None and not config.get("quantization_config"):
-        raise ValueError(f"--output: {output} holds a model that is not quantised, which would be lost: choose another")
+    settings = (config or {}).get("quantization_config")
+    is_own = isinstance(settings, dict) and settings.get("quant_method") == compressed_tensors.METHOD
+    if not is_own and (config is not None or any(output.glob("model*.safetensors"))):
+        raise ValueError(f"--output: {output} holds a model of another format, which would be lost: choose another")
     return output
