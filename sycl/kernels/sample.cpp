@@ -1,15 +1,17 @@
 // Chooses each row's next token as transformers does: the repetition penalty, temperature, top-k (which keeps ties),
-// top-p and min-p, and then the largest probability over `noise`, or the largest score.
+// top-p and min-p, and then the largest probability over `noise`, or the largest score. `sample` has one set of rules
+// for all rows, and `sample_each` one for each row.
 //
 // The first launch scores the vocabulary, and notes the peak of each comb: kTeeth tokens, a fixed step apart. In the
 // second, a work-group takes a row. Nothing is sorted: each filter is a floor, found by a radix select among the combs
 // whose peaks can reach it. Its atomics add integers in local memory, so their order changes no result.
+#include "../common/checks.hpp"
 #include "../common/exp.hpp"
 #include "../common/tiles.hpp"
 
 namespace sample {
 
-constexpr int kTeeth = 32, kTokenBits = 24;
+constexpr int kTeeth = 32, kTokenBits = 24, kMaxRows = 32;
 constexpr uint8_t kSeen = 1, kStop = 2;  // a token's marks
 constexpr float kNever = -std::numeric_limits<float>::infinity();
 
@@ -23,13 +25,52 @@ inline float score_of(uint32_t key) { return sycl::bit_cast<float>(key >> 31 ? k
 // Of equal scores, top-p drops the lower tokens first.
 inline uint64_t rank_of(uint32_t key, uint32_t token = 0) { return uint64_t(key) << kTokenBits | token; }
 
+// xpu_ops/decode/picker.py packs these fields in this order.
+struct RowRules {
+  float penalty, inverse_temperature, top_p, min_p;
+  int32_t top_k, draws;
+  uint32_t seed_low, seed_high;
+  int32_t position;       // of the token that is chosen
+  int32_t history, mask;  // its rows of the marks and shifts, and of the masks, or -1 for none
+  int32_t target;         // its place in `tokens`, or -1 for an idle row
+};
+
 struct Shape {
-  int32_t vocabulary, combs, top_k, length;
+  RowRules rules;  // unless there is a table of them
+  int32_t vocabulary, combs, histories, masks, targets;
   Divisor groups;  // of the first launch, in a row
   int64_t logits_step, pad;
   uint32_t finished;  // a bit for each row that gets `pad`
-  float penalty, inverse_temperature, top_p, min_p;
   bool bans_stops, writes_scores;
+};
+
+// A row whose target is out of range is idle, and one whose history or mask is has none.
+inline RowRules rules_of(int32_t row, const RowRules* table, const Shape& shape) {
+  RowRules rules = shape.rules;
+  rules.history = rules.target = row;
+  if (table) rules = table[row];
+  if (uint32_t(rules.history) >= uint32_t(shape.histories)) rules.history = -1;
+  if (uint32_t(rules.mask) >= uint32_t(shape.masks)) rules.mask = -1;
+  if (uint32_t(rules.target) >= uint32_t(shape.targets)) rules.target = -1;
+  if (uint32_t(rules.top_k) >= uint32_t(shape.vocabulary)) rules.top_k = 0;
+  return rules;
+}
+
+// Exponential noise that follows from the seed, the position and the token alone, so that neither a row's neighbours
+// nor drafts change it.
+struct SeededNoise {
+  uint32_t first, second;
+
+  static uint32_t mix(uint32_t x) {  // MurmurHash3's last step
+    x = (x ^ x >> 16) * 0x85ebca6bu;
+    x = (x ^ x >> 13) * 0xc2b2ae35u;
+    return x ^ x >> 16;
+  }
+  explicit SeededNoise(const RowRules& rules)
+      : first(mix(mix(mix(rules.seed_low + 0x9e3779b9u) ^ rules.seed_high) + rules.position)),
+        second(mix(mix(first ^ rules.seed_high) + rules.seed_low)) {}
+
+  float of(uint32_t token) const { return -sycl::log1p((float(mix(mix(token ^ first) + second)) + 0.5f) * -0x1p-32f); }
 };
 
 // For each comb of a row: its peak's key, that token, and a place in the list of combs.
@@ -41,13 +82,16 @@ template <class Word> struct Combs {
 };
 
 template <class T> struct Score {
-  static void run(Item item, const T* logits, const uint8_t* marks, float* scores, uint32_t* all_combs, Shape shape) {
+  static void run(Item item, const T* logits, const RowRules* table, const uint8_t* marks, const float* shifts,
+                  const uint8_t* masks, float* scores, uint32_t* all_combs, Shape shape) {
     constexpr int kBatch = 16;
     const auto by_row = shape.groups.divide(group_number(item));
     const int32_t row = by_row.quotient, comb = by_row.remainder * item.get_local_range(1) + item.get_local_id(1);
-    if (comb >= shape.combs) return;
+    const RowRules rules = rules_of(row, table, shape);
+    if (comb >= shape.combs || rules.target < 0) return;
     logits += row * shape.logits_step;
-    const int64_t start = int64_t(row) * shape.vocabulary;
+    const int64_t start = int64_t(row) * shape.vocabulary, history = int64_t(rules.history) * shape.vocabulary;
+    const int64_t mask = int64_t(rules.mask) * shape.combs * (kTeeth / 8);
     uint32_t peak = 0, best = 0;
 #pragma nounroll
     for (int32_t first = 0; first < kTeeth; first += kBatch) {
@@ -55,11 +99,21 @@ template <class T> struct Score {
       float values[kBatch];
       uint8_t marked[kBatch] = {};
       cell.each<kBatch>([&](int i) { values[i] = logits[cell.column(i)]; });
-      if (marks) cell.each<kBatch>([&](int i) { marked[i] = marks[start + cell.column(i)]; });
+      if (history >= 0) {
+        cell.each<kBatch>([&](int i) { marked[i] = marks[history + cell.column(i)]; });
+        cell.each<kBatch>([&](int i) {
+          if (marked[i] & kSeen) values[i] = values[i] < 0 ? values[i] * rules.penalty : values[i] / rules.penalty;
+          if (marked[i] & kStop && shape.bans_stops) values[i] = kNever;
+        });
+        if (shifts) cell.each<kBatch>([&](int i) { values[i] += shifts[history + cell.column(i)]; });
+      }
+      if (mask >= 0) {
+        cell.each<kBatch>([&](int i) {
+          if (!(masks[mask + (cell.column(i) >> 3)] >> (cell.column(i) & 7) & 1)) values[i] = kNever;
+        });
+      }
       cell.each<kBatch>([&](int i) {
-        float score = values[i];
-        if (marked[i] & kSeen) score = score < 0 ? score * shape.penalty : score / shape.penalty;
-        score = marked[i] & kStop && shape.bans_stops ? kNever : score * shape.inverse_temperature;
+        const float score = values[i] * rules.inverse_temperature;
         scores[start + cell.column(i)] = score;
         if (key_of(score) > peak) peak = key_of(score), best = cell.column(i);
       });
@@ -113,22 +167,22 @@ inline Best highest_peak(Item item, const Combs<uint32_t>& combs, int32_t count)
 }
 
 // Hands the row's token to the next step and to the host, which gets -1 where there is no distribution to draw from.
-inline void emit(Item item, int64_t token, uint8_t* marks, int64_t* tokens, int64_t* host_tokens, int32_t* positions,
-                 const Shape& shape) {
+inline void emit(Item item, int64_t token, int32_t target, uint8_t* marks, int64_t* tokens, int64_t* host_tokens,
+                 int32_t* positions, const Shape& shape) {
   const int32_t row = group_number(item);
   if (item.get_local_id(1) != 0) return;
   if (token >= 0 && shape.finished >> row & 1) token = shape.pad;
-  tokens[row] = token < 0 ? 0 : token;
+  tokens[target] = token < 0 ? 0 : token;
   host_tokens[row] = token;
   if (marks && uint64_t(token) < uint64_t(shape.vocabulary)) marks[int64_t(row) * shape.vocabulary + token] |= kSeen;
-  positions[row] = shape.length;
+  if (positions) positions[row] = shape.rules.position;
 }
 
 struct Greedy {
   static void run(Item item, uint32_t* all_combs, uint8_t* marks, int64_t* tokens, int64_t* host_tokens,
                   int32_t* positions, Shape shape) {
     const Best best = highest_peak(item, {all_combs, group_number(item), shape.combs}, shape.combs);
-    emit(item, best.token, marks, tokens, host_tokens, positions, shape);
+    emit(item, best.token, group_number(item), marks, tokens, host_tokens, positions, shape);
   }
 };
 
@@ -248,15 +302,21 @@ struct Draw {
     }
   };
 
-  static void run(Item item, float* scores, const float* noise, uint32_t* all_combs, uint8_t* marks, int64_t* tokens,
-                  int64_t* host_tokens, int32_t* positions, Shape shape) {
+  static void run(Item item, const RowRules* table, float* scores, const float* noise, uint32_t* all_combs,
+                  uint8_t* marks, int64_t* tokens, int64_t* host_tokens, int32_t* positions, Shape shape) {
     auto& shared = *sycl::ext::oneapi::group_local_memory_for_overwrite<Shared>(item.get_group());
     const int32_t number = group_number(item), lane = item.get_local_id(1), lanes = item.get_local_range(1);
+    const RowRules rules = rules_of(number, table, shape);
+    if (rules.target < 0) return;
     scores += int64_t(number) * shape.vocabulary;
-    noise += int64_t(number) * shape.vocabulary;
     const Combs<uint32_t> combs(all_combs, number, shape.combs);
-    const float highest = score_of(highest_peak(item, combs, shape.combs).key);
-    if (!sycl::isfinite(highest)) return emit(item, -1, marks, tokens, host_tokens, positions, shape);
+    const Best peak = highest_peak(item, combs, shape.combs);
+    const float highest = score_of(peak.key);
+    const auto finish = [&](int64_t token) {
+      emit(item, token, rules.target, marks, tokens, host_tokens, positions, shape);
+    };
+    if (!sycl::isfinite(highest)) return finish(-1);
+    if (!rules.draws) return finish(peak.token);
     Row row{item, shared, combs, scores, lane, lanes, shape.combs, shape.vocabulary, highest};
 
     // One loop, so that the select's code exists once. At least k tokens reach the k-th highest peak.
@@ -264,14 +324,14 @@ struct Draw {
 #pragma nounroll
     for (int stage = kPeaks; stage <= kTopP; ++stage) {
       if (stage == kTopK) row.list();
-      if (stage == kTopP ? shape.top_p >= 1 : !shape.top_k || (stage == kPeaks && shape.top_k > shape.combs)) continue;
-      uint64_t wanted = shape.top_k;
+      if (stage == kTopP ? rules.top_p >= 1 : !rules.top_k || (stage == kPeaks && rules.top_k > shape.combs)) continue;
+      uint64_t wanted = rules.top_k;
       if (stage == kTopP) {
         const uint64_t total = row.total_mass();
-        wanted = total - uint64_t(float(total) * (1 - shape.top_p));
+        wanted = total - uint64_t(float(total) * (1 - rules.top_p));
         wanted = wanted - 1 < total ? wanted : 1;
         // All the tokens whose odds are below this together weigh less than half of what top-p drops.
-        const float negligible = float(total) / kWhole * (1 - shape.top_p) / (2.0f * shape.vocabulary);
+        const float negligible = float(total) / kWhole * (1 - rules.top_p) / (2.0f * shape.vocabulary);
         const uint64_t floor = rank_of(key_of(highest + sycl::log(negligible)));
         if (floor > row.floor) row.floor = floor, row.list();
       }
@@ -279,15 +339,22 @@ struct Draw {
     }
 
     Best own;
-    row.each(false, [&](uint32_t key, uint32_t token) {
-      const float odds = row.odds(key);
-      if (odds > 0 && odds >= shape.min_p) own.offer(key_of(odds / noise[token]), token);
-    });
-    emit(item, best_in_group<1>(item, own).token, marks, tokens, host_tokens, positions, shape);
+    const auto race = [&](auto noise_of) {
+      row.each(false, [&](uint32_t key, uint32_t token) {
+        const float odds = row.odds(key);
+        if (odds > 0 && odds >= rules.min_p) own.offer(key_of(odds / noise_of(token)), token);
+      });
+    };
+    if (noise) {
+      race([&](uint32_t token) { return noise[int64_t(number) * shape.vocabulary + token]; });
+    } else {
+      race([seeded = SeededNoise(rules)](uint32_t token) { return seeded.of(token); });
+    }
+    finish(best_in_group<1>(item, own).token);
     if (!shape.writes_scores) return;
     for (int32_t token = lane; token < shape.vocabulary; token += lanes) {
       const uint32_t key = key_of(scores[token]);
-      if (rank_of(key, token) < row.floor || row.odds(key) < shape.min_p) scores[token] = kNever;
+      if (rank_of(key, token) < row.floor || row.odds(key) < rules.min_p) scores[token] = kNever;
     }
   }
 };
@@ -296,13 +363,15 @@ struct Rules {
   double penalty, temperature;
   int64_t top_k;
   double top_p, min_p;
-  XPU_OPS_FIELDS(penalty, temperature, top_k, top_p, min_p);
+  bool draws;
+  int64_t seed;
+  XPU_OPS_FIELDS(penalty, temperature, top_k, top_p, min_p, draws, seed);
 };
 
 // `scores`, `noise` and `marks` are contiguous and shaped as the logits.
 struct Workspace {
   Output scores;
-  Tensor noise;        // without it the choice is greedy
+  Tensor noise;        // without it a draw follows from the seed
   Tensor marks;        // without them no token has any
   Output combs;        // int32 [batch, 3, ceil(vocabulary / kTeeth)]
   bool writes_scores;  // whether `scores` must end as transformers' processors would leave them
@@ -324,49 +393,103 @@ struct Results {
   XPU_OPS_FIELDS(tokens, host_tokens, positions);
 };
 
-// `logits` is [batch, vocabulary].
-void sample(Queue& queue, const Tensor& logits, const Rules& rules, const Progress& progress, const Workspace& work,
-            const Results& results) {
-  const Tensor &scores = work.scores, &noise = work.noise, &marks = work.marks, &combs = work.combs;
-  const Tensor &tokens = results.tokens, &positions = results.positions;
-  const uint32_t rows = logits.size(-2);
-  if (logits.size(-1) < 1 || logits.size(-1) > 1 << kTokenBits || rows > 32) {
-    throw std::invalid_argument("expected at most 32 rows of 1 to 2^24 logits, got " + std::to_string(rows) + " of " +
-                                std::to_string(logits.size(-1)));
+// What the rows of `sample_each` refer to. All are contiguous.
+struct Tables {
+  Tensor rules;   // uint8 [batch, sizeof(RowRules)]
+  Tensor marks;   // uint8 [histories, vocabulary]
+  Tensor shifts;  // fp32, of that shape: added to the scores, after the repetition penalty
+  Tensor masks;   // uint8 [masks, 4 * combs]: a bit for each token that may be chosen
+  XPU_OPS_FIELDS(rules, marks, shifts, masks);
+};
+
+// Of the first launch: a row has few combs, and small groups spread them widely.
+static uint32_t few_lanes(const Queue& queue) { return queue.device.is_gpu ? 32 : kCpuLanes; }
+
+static Shape shape_of(const Queue& queue, const Tensor& logits) {
+  if (logits.size(-1) < 1 || logits.size(-1) > 1 << kTokenBits || logits.size(-2) > kMaxRows) {
+    throw std::invalid_argument("expected at most 32 rows of 1 to 2^24 logits, got " + std::to_string(logits.size(-2)) +
+                                " of " + std::to_string(logits.size(-1)));
   }
   Shape shape{};
   shape.vocabulary = logits.size(-1);
   shape.combs = ceil_div(shape.vocabulary, kTeeth);
-  shape.top_k = rules.top_k < shape.vocabulary ? rules.top_k : 0;
-  shape.length = checked_count(progress.cached, "tokens");
   shape.logits_step = logits.stride(-2);
+  shape.groups = Divisor::of(ceil_div(shape.combs, few_lanes(queue)));
+  return shape;
+}
+
+static void score(Queue& queue, const Tensor& logits, const Tables& tables, const Workspace& work, const Shape& shape) {
+  with_float(logits.dtype, [&](auto type) {
+    using T = TYPE_OF(type);
+    launch<Score<T>>(queue, {uint32_t(logits.size(-2)) * shape.groups.value, 1, few_lanes(queue)}, logits.as<const T>(),
+                     tables.rules.as<const RowRules>(), tables.marks.as<const uint8_t>(),
+                     tables.shifts.as<const float>(), tables.masks.as<const uint8_t>(), work.scores.as<float>(),
+                     work.combs.as<uint32_t>(), shape);
+  });
+}
+
+static Grid row_groups(const Queue& queue, const Tensor& logits) {
+  return {uint32_t(logits.size(-2)), 1, queue.device.is_gpu ? std::min(kMaxGroup, queue.device.max_group) : kCpuLanes};
+}
+
+static void draw(Queue& queue, const Tensor& logits, const Tensor& table, const Workspace& work, const Results& results,
+                 const Shape& shape) {
+  launch<Draw>(queue, row_groups(queue, logits), table.as<const RowRules>(), work.scores.as<float>(),
+               work.noise.as<const float>(), work.combs.as<uint32_t>(), work.marks.as<uint8_t>(),
+               results.tokens.as<int64_t>(), reinterpret_cast<int64_t*>(results.host_tokens),
+               results.positions.as<int32_t>(), shape);
+}
+
+// `logits` is [batch, vocabulary].
+void sample(Queue& queue, const Tensor& logits, const Rules& rules, const Progress& progress, const Workspace& work,
+            const Results& results) {
+  Shape shape = shape_of(queue, logits);
+  shape.rules.penalty = rules.penalty;
+  shape.rules.inverse_temperature = 1 / rules.temperature;
+  shape.rules.top_p = rules.top_p;
+  shape.rules.min_p = rules.min_p;
+  shape.rules.top_k = std::min<int64_t>(rules.top_k, shape.vocabulary);
+  shape.rules.draws = rules.draws;
+  shape.rules.seed_low = rules.seed, shape.rules.seed_high = rules.seed >> 32;
+  shape.rules.position = checked_count(progress.cached, "tokens");
+  shape.targets = logits.size(-2);
+  shape.histories = work.marks ? shape.targets : 0;
   shape.pad = progress.pad;
   shape.finished = progress.finished;
-  shape.penalty = rules.penalty;
-  shape.inverse_temperature = 1 / rules.temperature;
-  shape.top_p = rules.top_p;
-  shape.min_p = rules.min_p;
   shape.bans_stops = progress.bans_stops;
   shape.writes_scores = work.writes_scores;
 
-  const bool is_gpu = queue.device.is_gpu;
-  const uint32_t few_lanes = is_gpu ? 32 : kCpuLanes;  // a row has few combs, and small groups spread them widely
-  shape.groups = Divisor::of(ceil_div(shape.combs, few_lanes));
-  with_float(logits.dtype, [&](auto type) {
-    using T = TYPE_OF(type);
-    launch<Score<T>>(queue, {rows * shape.groups.value, 1, few_lanes}, logits.as<const T>(), marks.as<const uint8_t>(),
-                     scores.as<float>(), combs.as<uint32_t>(), shape);
-  });
-  const Grid grid{rows, 1, is_gpu ? std::min(kMaxGroup, queue.device.max_group) : kCpuLanes};
-  int64_t* const on_host = reinterpret_cast<int64_t*>(results.host_tokens);
-  if (!noise) {
-    return launch<Greedy>(queue, grid, combs.as<uint32_t>(), marks.as<uint8_t>(), tokens.as<int64_t>(), on_host,
-                          positions.as<int32_t>(), shape);
-  }
-  launch<Draw>(queue, grid, scores.as<float>(), noise.as<const float>(), combs.as<uint32_t>(), marks.as<uint8_t>(),
-               tokens.as<int64_t>(), on_host, positions.as<int32_t>(), shape);
+  Tables tables{};
+  tables.marks = work.marks;
+  score(queue, logits, tables, work, shape);
+  if (rules.draws) return draw(queue, logits, tables.rules, work, results, shape);
+  launch<Greedy>(queue, row_groups(queue, logits), work.combs.as<uint32_t>(), work.marks.as<uint8_t>(),
+                 results.tokens.as<int64_t>(), reinterpret_cast<int64_t*>(results.host_tokens),
+                 results.positions.as<int32_t>(), shape);
+}
+
+// It changes none of the tables. A row whose highest score is not finite gets -1, even if it does not draw.
+void sample_each(Queue& queue, const Tensor& logits, const Tables& tables, const Workspace& work,
+                 const Results& results) {
+  Shape shape = shape_of(queue, logits);
+  const auto has = [](const Tensor& x, DType dtype, int64_t least_rows, int64_t width) {
+    return x.rank == 2 && x.dtype == dtype && x.size(-2) >= least_rows && x.size(-1) == width && is_contiguous(x);
+  };
+  const int64_t rows = logits.size(-2);
+  shape.histories = tables.marks.size(-2), shape.masks = tables.masks.size(-2), shape.targets = results.tokens.size(-1);
+  expect(has(tables.rules, DType::UInt8, rows, sizeof(RowRules)), "a record of rules for each row");
+  expect(has(tables.marks, DType::UInt8, 1, shape.vocabulary) &&
+             has(tables.shifts, DType::Float32, shape.histories, shape.vocabulary),
+         "a mark and a shift for each token of each history");
+  expect(has(tables.masks, DType::UInt8, 1, shape.combs * (kTeeth / 8)), "masks of whole 32-bit words");
+  expect(has(work.scores, DType::Float32, rows, shape.vocabulary) && work.combs.elements() >= rows * 3 * shape.combs,
+         "scratch for each row");
+  score(queue, logits, tables, work, shape);
+  draw(queue, logits, tables.rules, work, results, shape);
 }
 XPU_OPS_EXPORT(sample);
+XPU_OPS_EXPORT(sample_each);
+XPU_OPS_CONSTANT(MAX_SAMPLED_ROWS, kMaxRows);
 XPU_OPS_CONSTANT(MAX_VOCABULARY, 1 << kTokenBits);
 XPU_OPS_CONSTANT(COMB_TEETH, kTeeth);
 XPU_OPS_CONSTANT(MARK_SEEN, kSeen);

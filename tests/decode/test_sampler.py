@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import each_float
+from xpu_ops.decode.picker import Pick, Picker, Steering
 from xpu_ops.decode.sampler import Progress, Rules, Sampler
 
 transformers = pytest.importorskip("transformers")
@@ -114,3 +115,42 @@ def test_stop_tokens_wait_and_finished_rows_get_the_pad(device):
 def test_scores_of_another_vocabulary_are_refused(device):
     with pytest.raises(ValueError, match=r"sample: expected scores of shape \[1, 4\], got \[1, 5\]"):
         sampler_for(1, 4, device).choose(torch.zeros(1, 5, device=device), 0, Progress(0), None)
+
+
+def picked(logits, picks, picker=None):
+    picker = picker or Picker(len(logits), 0, logits.shape[1], logits.device)
+    picker.pick(logits, picks)
+    return picker.read()[0][: len(picks)]
+
+
+@each_float
+@pytest.mark.parametrize("vocabulary", [1, 33, 4099])
+def test_rows_with_rules_of_their_own_choose_as_each_does_alone(dtype, vocabulary, device, mapping):
+    logits = (3 * torch.randn(6, vocabulary)).to(device, dtype)
+    prompt = torch.randint(vocabulary, (1, 40), device=device)
+    own = [{"top_k": 5}, {"top_p": 0.7, "penalty": 1.5}, {"min_p": 0.2, "temperature": 2.0}, {}]
+    rules = [*(Rules(**each, draws=True, seed=3 << 31 + n) for n, each in enumerate(own)), Rules(penalty=2.0)]
+    picker = Picker(6, 0, vocabulary, device)
+    for row, each in enumerate(rules):
+        picker.begin(5 - row, each, Steering(), prompt[0].tolist(), 40)
+    tokens = picked(logits, [*(Pick(5 - row, each, 7) for row, each in enumerate(rules)), None], picker)[:5]
+    assert tokens == [choose(logits[row, None], each, prompt)[0][0] for row, each in enumerate(rules)]
+    assert picker.tokens[:6].tolist() == [0, *reversed(tokens)]
+
+
+def test_a_mask_leaves_its_tokens_alone_and_none_is_an_error(device, mapping):
+    logits, allowed = torch.randn(4, 1000, device=device), [[0, 999], [31, 32, 33], list(range(7, 900, 9)), []]
+    masks = [sum(1 << token for token in tokens).to_bytes(128, "little") for tokens in allowed]
+    expected = [max(tokens, key=row.__getitem__, default=-1) for row, tokens in zip(logits, allowed, strict=True)]
+    assert picked(logits, [Pick(row, Rules(), 0, mask=mask) for row, mask in enumerate(masks)]) == expected
+
+
+@pytest.mark.parametrize("varying", ["seed", "position"])
+def test_seeded_draws_follow_the_distribution(varying, device):
+    chances, counts = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.04, 0.01]), torch.zeros(6)
+    logits, picker = chances.log().repeat(32, 1).to(device), Picker(32, 0, 6, device)
+    for numbers in torch.arange(6400).view(-1, 32).tolist():
+        keys = [(n, 5) if varying == "seed" else (5, n) for n in numbers]
+        picks = [Pick(row, Rules(draws=True, seed=seed), place) for row, (seed, place) in enumerate(keys)]
+        counts += torch.tensor(picked(logits, picks, picker)).bincount(minlength=6)
+    assert ((counts - 6400 * chances) ** 2 / (6400 * chances)).sum() < 20.5  # chi-squared, at one in a thousand

@@ -31,6 +31,12 @@ class Rules:
     """Otherwise the highest score wins."""
     spared: tuple[int, ...] = (0,)
     """The first tokens of the prompt, for each sequence or for all, that the penalty leaves out."""
+    seed: int = -1
+    """Unless it is negative, a draw follows from it and from the position, and torch's generator has no part."""
+
+    @property
+    def takes_noise(self) -> bool:
+        return self.draws and self.seed < 0
 
 
 class Progress(NamedTuple):
@@ -43,7 +49,7 @@ class Progress(NamedTuple):
 
 
 # sycl/kernels/sample.cpp reads the fields of these records, and of the two above, by name.
-class _Workspace(NamedTuple):
+class SamplerScratch(NamedTuple):
     scores: Tensor
     noise: Tensor | None
     marks: Tensor | None
@@ -51,10 +57,10 @@ class _Workspace(NamedTuple):
     writes_scores: bool
 
 
-class _Results(NamedTuple):
+class SamplerResults(NamedTuple):
     tokens: Tensor
     host_tokens: int
-    positions: Tensor
+    positions: Tensor | None
 
 
 class Sampler:
@@ -135,7 +141,7 @@ class Sampler:
 
     def draw_noise(self, generator: torch.Generator | None = None, row: int | None = None) -> None:
         """torch.multinomial draws the same numbers, so a seed gives its tokens and leaves the same random state."""
-        if self.rules.draws:
+        if self.rules.takes_noise:
             noise = self._noise if row is None else self._noise[row : row + 1]
             noise.exponential_() if generator is None else noise.exponential_(generator=generator)
 
@@ -144,12 +150,12 @@ class Sampler:
         rules = self.rules
         if logits.shape != self._scores.shape:
             raise shape_error("sample", "scores", str(list(self._scores.shape)), logits)
-        noise = self._noise if rules.draws else None
+        noise = self._noise if rules.takes_noise else None
         progress = progress._replace(bans_stops=True) if length < rules.least_length else progress
-        work = _Workspace(
+        work = SamplerScratch(
             self._scores if scores is None else scores, noise, self._marks, self._combs, scores is not None
         )
-        results = _Results(self.tokens, self._on_host.memory.data_ptr(), self.positions)
+        results = SamplerResults(self.tokens, self._on_host.memory.data_ptr(), self.positions)
         devices.launch("sample", logits, rules, progress, work, results)
         self._on_host.mark(self.stream)
         self._given = None

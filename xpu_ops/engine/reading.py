@@ -52,7 +52,7 @@ class ModelDrafter:
         reader, length = self._reader, len(self._text)
         sampler = reader.sampler
         sampler.follow(self._leader)
-        generator = generator_ahead(sampler.tokens.device) if sampler.rules.draws else None
+        generator = generator_ahead(sampler.tokens.device) if sampler.rules.takes_noise else None
         drafts = torch.empty(count, 1, dtype=torch.int64, device=sampler.tokens.device)
         for ahead, draft in enumerate(drafts):
             logits = reader.step() if ahead else reader.read(self._text)
