@@ -1,1 +1,1 @@
-"""Private: decides what a plan's steps take, such as drafts. It knows neither transformers nor text."""
+"""Private: decides what a plan's steps take, from drafts to many requests. It knows neither transformers nor text."""

@@ -24,6 +24,8 @@ class Device(kernels.Device):  # type: ignore[name-defined]
         self.has_matrix_units = False
 
 
+# How the allocators of the CPU and of Level Zero say so, in a plain RuntimeError: torch has no type for them.
+_OUT_OF_MEMORY = ("can't allocate memory", "OUT_OF_DEVICE_MEMORY", "OUT_OF_HOST_MEMORY")
 _opened: dict[torch.device, Device] = {}
 _lock = threading.Lock()
 _is_forked = False
@@ -85,6 +87,10 @@ def is_available(device: torch.device | str | None = None) -> bool:
     except Exception:
         return False
     return True
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(s in str(error) for s in _OUT_OF_MEMORY)
 
 
 def best_device() -> torch.device:

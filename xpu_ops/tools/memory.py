@@ -13,8 +13,8 @@ from ..hf.checkpoint.matrices import MatrixParameter, find_matrices
 from ..runtime import gpu_driver
 from ..weights.formats import mxfp4
 
-RECURRENT_STATES = ("conv_states", "recurrent_states")
 _MARGIN = 256 << 20  # bytes that the driver needs for itself
+_FOR_PROMPTS = (768 << 20, 8 << 30)  # the least and the most bytes that stay free for them
 # A target as `save_pretrained` writes it for experts: a pattern of their modules, an expert's number and its layers.
 _OWN_EXPERTS = re.compile(r"re:\^(.*)\\\.\\d\+\\\.\([\w|]+\)\$")
 
@@ -74,12 +74,6 @@ def cache_bytes(config: Any, dtype: torch.dtype, tokens: int) -> int:
     return int((setting("kv_lora_rank") or width) * kept * dtype.itemsize)
 
 
-def states_of(layer: Any, name: str) -> list[torch.Tensor]:
-    """The tensors that a layer of transformers' cache has under one of RECURRENT_STATES."""
-    states = getattr(layer, name, None)
-    return [x for x in (states.values() if isinstance(states, dict) else [states]) if isinstance(x, torch.Tensor)]
-
-
 def room(device: torch.device) -> int:
     """What a GPU has left, or all of the host's memory, which can also swap."""
     free = free_bytes(device)
@@ -100,6 +94,13 @@ def free_bytes(device: torch.device) -> int | None:
     if device.type == "xpu" and getattr(properties, "is_integrated_gpu", not gpu_driver.has_card()):
         free = min(free, _host_available())
     return int(free)
+
+
+def for_states(device: torch.device) -> int:
+    """What the engine may take for good. The rest is for reading prompts, and on `cpu` for other programs."""
+    if (free := free_bytes(device)) is None:
+        return _host_available() // 2
+    return free - min(max(free // 5, _FOR_PROMPTS[0]), _FOR_PROMPTS[1], free // 2)
 
 
 def limit_to_free(device: torch.device) -> None:

@@ -18,6 +18,7 @@ _LAYERS = (
     "LinearAttentionAndSlidingWindowAttentionLayer",
 )
 _RECURRENT = ("conv", "recurrent")
+RECURRENT_STATES = tuple(f"{kind}_states" for kind in _RECURRENT)
 COUNTER = "cumulative_length_linear"  # a tensor, in which some releases count a recurrent layer's tokens
 
 
@@ -95,6 +96,21 @@ def write(cache: Any, key: StateKey, tensors: Sequence[Tensor]) -> None:
         layer.keys, layer.values = tensors
     else:
         (_table(layer, key.kind)[key.number],) = tensors
+
+
+def hand_over(cache: Any, key: StateKey, tensors: Sequence[Tensor], length: int) -> None:
+    """Gives a layer, blank or not, its state after `length` tokens."""
+    if is_blank(cache, key):
+        start(cache, key, tensors)
+    write(cache, key, tensors)
+    if key.kind == "kv" and window_of(cache, key):
+        cache.layers[key.layer].cumulative_length = length
+
+
+def states_of(layer: Any, name: str) -> list[Tensor]:
+    """The tensors that a layer of any release has under one of RECURRENT_STATES."""
+    states = getattr(layer, name, None)
+    return [x for x in (states.values() if isinstance(states, dict) else [states]) if isinstance(x, Tensor)]
 
 
 def _table(layer: Any, kind: str) -> Any:

@@ -88,27 +88,32 @@ def assisted_request(model: Any, ids: Tensor, config: Any, assistant: Any, has_o
 @contextlib.contextmanager
 def drafts_for(model: Any, lease: Lease, ids: Tensor, request: DraftRequest | None) -> Iterator[Drafts | None]:
     """None, too, for a model whose plan takes only one token at a time."""
-    if request is None or not _can_verify(model, lease, request):
+    if request is None or not can_verify(model, lease, request):
         yield None
         return
     is_recurrent = not all(isinstance(form, Heads) for form in lease.plan.needs.states.values())
     most = min(int(request.most), MAX_RECURRENT_DRAFTS if is_recurrent else MAX_DRAFTS)
-    sampler, prompt, head = lease.plan.sampler, ids[0].tolist(), None
+    sampler, prompt = lease.plan.sampler, ids[0].tolist()
     with contextlib.ExitStack() as stack:
-        drafter: Drafter
-        if request.look_up:
-            drafter = request.look_up(prompt)
-        elif request.assistant is not None:
-            drafter = ModelDrafter(_reader_of(request.assistant, sampler, most, stack), prompt, sampler)
-        else:
-            head = HeadReader(model, sampler.another())
-            drafter = ModelDrafter(head, prompt, sampler)
+        drafter, head = drafter_for(model, request._replace(most=most), prompt, sampler, stack)
         speculation = Speculation(drafter, most, sampler, request.pacer(lease.traced.step_costs), len(prompt))
         yield Drafts(speculation, head)
         engine.note_drafts(model, speculation.tokens, speculation.tokens - speculation.kept)
 
 
-def _can_verify(model: Any, lease: Lease, request: DraftRequest) -> bool:
+def drafter_for(
+    model: Any, request: DraftRequest, prompt: list[int], leader: Sampler, stack: contextlib.ExitStack
+) -> tuple[Drafter, HeadReader | None]:
+    """`leader` has the rules of the real tokens, and `stack` gets what must be given back."""
+    if request.look_up:
+        return request.look_up(prompt), None
+    if request.assistant is not None:
+        return ModelDrafter(_reader_of(request.assistant, leader, request.most, stack), prompt, leader), None
+    head = HeadReader(model, leader.another())
+    return ModelDrafter(head, prompt, leader), head
+
+
+def can_verify(model: Any, lease: Lease, request: DraftRequest) -> bool:
     try:
         lease.plan.sampler.join_stream()
         lease.check_runs(model)

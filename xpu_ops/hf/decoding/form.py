@@ -140,7 +140,7 @@ def takes_plan(module: nn.Module) -> bool:
     return True
 
 
-def _check_defaults(config: Any) -> None:
+def check_defaults(config: Any) -> None:
     """Those of the model's own settings with which a plain `generate` does not reach the plan."""
     refusals = {
         "uses no cache": config.use_cache is False,
@@ -160,7 +160,7 @@ def verdict_on(model: nn.Module) -> DecodeVerdict:
         return DecodeVerdict(False, "it has no transformers `generate`")
     try:
         engine.check_model(module)
-        _check_defaults(module.generation_config)
+        check_defaults(module.generation_config)
         program = trace(module)
     except Unplannable as reason:
         return DecodeVerdict(False, str(reason))

@@ -184,11 +184,7 @@ class Mirror:
 
     def _hand_over(self, slots: Slots, key: StateKey) -> None:
         views, self._has_shared = slots.states[key].held(self._batch, self.length), True
-        if caches.is_blank(self.cache, key):
-            caches.start(self.cache, key, views)
-        caches.write(self.cache, key, views)
-        if key.kind == "kv" and caches.window_of(self.cache, key):
-            self.cache.layers[key.layer].cumulative_length = self.length
+        caches.hand_over(self.cache, key, views, self.length)
 
     def _count(self) -> None:
         """The layers share one tensor, so that one op brings them all up to date."""

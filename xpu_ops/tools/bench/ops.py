@@ -12,7 +12,7 @@ from torch import Tensor
 from ..formulas import as_list, relative_error
 from ..memory import free_bytes
 from .timer import Call, peak_bytes, time_calls
-from .workloads import Job, Workload
+from .workloads import Contest, Workload
 
 OURS, COPY = "xpu_ops", "copy"
 PEERS = ("eager", "built-in", "unfused", "compile", "Liger")
@@ -105,7 +105,7 @@ def _measure(workload: Workload, device: torch.device, peers: Sequence[str], row
     return result
 
 
-def _peer(name: str, job: Job, device: torch.device) -> Callable[..., Any] | None:
+def _peer(name: str, job: Contest, device: torch.device) -> Callable[..., Any] | None:
     if name == "eager":
         return job.eager
     if name == "built-in":

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...hf.decoding.caches import RECURRENT_STATES, states_of
 from ...hf.experts import is_experts
 from ...weights.experts import projections_of
-from ..memory import RECURRENT_STATES, states_of
 
 
 def weight_bytes(model: nn.Module) -> int:

@@ -19,7 +19,7 @@ EPS = 1e-5
 
 
 @dataclass(frozen=True)
-class Job:
+class Contest:
     """Each contender is a function of `inputs` and then `constants`, which get no gradient."""
 
     inputs: list[Tensor]
@@ -40,7 +40,7 @@ class Job:
 class Workload:
     op: str
     variant: str
-    make: Callable[..., Job]  # from (rows, device, dtype)
+    make: Callable[..., Contest]  # from (rows, device, dtype)
     rows: int  # on a GPU
     cpu_rows: int  # still far more than any cache holds
     passes: str = "forward"  # or "backward", or "both"
@@ -62,24 +62,24 @@ def _heads(rows: int, device: torch.device, dtype: torch.dtype, dim: int) -> lis
     return [torch.randn(1, rows, heads, dim, device=device, dtype=dtype).transpose(1, 2) for heads in (32, 8)]
 
 
-def _rope_job(heads: list[Tensor], constants: list[Tensor], ours: Any, eager: Any, liger: Any = None) -> Job:
+def _rope_job(heads: list[Tensor], constants: list[Tensor], ours: Any, eager: Any, liger: Any = None) -> Contest:
     moved = 2 * sum(x.nbytes for x in heads) + sum(x.nbytes for x in constants)
-    return Job(heads, constants, ours, lambda q, k, *rest: (eager(q, *rest), eager(k, *rest)), liger, moved, moved)
+    return Contest(heads, constants, ours, lambda q, k, *rest: (eager(q, *rest), eager(k, *rest)), liger, moved, moved)
 
 
-def llama_rope(rows: int, device: torch.device, dtype: torch.dtype, dim: int = 128) -> Job:
+def llama_rope(rows: int, device: torch.device, dtype: torch.dtype, dim: int = 128) -> Contest:
     tables = [table.repeat(1, 1, 2) for table in xpu_ops.rope_tables(rows, dim, device=device, dtype=dtype)]
     heads, liger = _heads(rows, device, dtype, dim), partial(_liger, "liger_rope")
     return _rope_job(heads, tables, xpu_ops.apply_rotary_pos_emb, formulas.rotate_full_width, liger)
 
 
-def table_rope(rows: int, device: torch.device, dtype: torch.dtype, layout: str, rotary: int) -> Job:
+def table_rope(rows: int, device: torch.device, dtype: torch.dtype, layout: str, rotary: int) -> Contest:
     tables = list(xpu_ops.rope_tables(rows, rotary, device=device, dtype=dtype))
     ours, eager = partial(xpu_ops.rope, layout=layout), partial(formulas.rope, layout=layout)
     return _rope_job(_heads(rows, device, dtype, 128), tables, ours, eager)
 
 
-def computed_rope(rows: int, device: torch.device, dtype: torch.dtype) -> Job:
+def computed_rope(rows: int, device: torch.device, dtype: torch.dtype) -> Contest:
     frequencies = (1.0 / 10000.0 ** (torch.arange(0, 128, 2) / 128)).to(device)
 
     def eager(x: Tensor, positions: Tensor) -> Tensor:
@@ -98,15 +98,15 @@ def _liger_norm(name: str) -> Callable[..., Any]:
     return partial(_liger(name), eps=EPS)
 
 
-def rms_norm(rows: int, device: torch.device, dtype: torch.dtype) -> Job:
+def rms_norm(rows: int, device: torch.device, dtype: torch.dtype) -> Contest:
     x, weight = (torch.randn(shape, device=device, dtype=dtype) for shape in ((rows, 4096), (4096,)))
     ours, eager = partial(xpu_ops.rms_norm, eps=EPS), partial(formulas.rms_norm, eps=EPS)
-    return Job(
+    return Contest(
         [x, weight], [], ours, eager, partial(_liger_norm, "liger_rms_norm"), 2 * x.nbytes, 3 * x.nbytes, _torch_norm
     )
 
 
-def add_rms_norm(rows: int, device: torch.device, dtype: torch.dtype) -> Job:
+def add_rms_norm(rows: int, device: torch.device, dtype: torch.dtype) -> Contest:
     inputs = [torch.randn(shape, device=device, dtype=dtype) for shape in ((rows, 4096), (rows, 4096), (4096,))]
     ours, eager = partial(xpu_ops.add_rms_norm, eps=EPS), partial(formulas.add_rms_norm, eps=EPS)
     moved = 4 * inputs[0].nbytes
@@ -115,17 +115,17 @@ def add_rms_norm(rows: int, device: torch.device, dtype: torch.dtype) -> Job:
         total = x + residual
         return _torch_norm(total, weight), total
 
-    return Job(inputs, [], ours, eager, partial(_liger_norm, "liger_fused_add_rms_norm"), moved, moved, built_in)
+    return Contest(inputs, [], ours, eager, partial(_liger_norm, "liger_fused_add_rms_norm"), moved, moved, built_in)
 
 
-def glu(rows: int, device: torch.device, dtype: torch.dtype, activation: str = "silu") -> Job:
+def glu(rows: int, device: torch.device, dtype: torch.dtype, activation: str = "silu") -> Contest:
     gate, up = (torch.randn(rows, 14336, device=device, dtype=dtype) for _ in range(2))
     ours, eager = partial(xpu_ops.glu, activation=activation), partial(formulas.glu, activation=activation)
     peer = {"silu": "liger_swiglu", "gelu_tanh": "liger_geglu"}.get(activation)
-    return Job([gate, up], [], ours, eager, partial(_liger, peer) if peer else None, 3 * up.nbytes, 5 * up.nbytes)
+    return Contest([gate, up], [], ours, eager, partial(_liger, peer) if peer else None, 3 * up.nbytes, 5 * up.nbytes)
 
 
-def embedding(rows: int, device: torch.device, dtype: torch.dtype, zipf: bool = False) -> Job:
+def embedding(rows: int, device: torch.device, dtype: torch.dtype, zipf: bool = False) -> Contest:
     vocabulary = max(1, 128256 * rows // 16384)
     weight = torch.randn(vocabulary, 4096, device=device, dtype=dtype)
     odds = 1 / (1 + torch.randperm(vocabulary)) if zipf else torch.ones(vocabulary)
@@ -136,12 +136,12 @@ def embedding(rows: int, device: torch.device, dtype: torch.dtype, zipf: bool = 
 
     ours, eager = (lambda weight, ids: xpu_ops.embedding(ids, weight)), (lambda weight, ids: F.embedding(ids, weight))
     looked_up = rows * weight[0].nbytes
-    return Job([weight], [ids], ours, eager, liger, 2 * looked_up, looked_up + weight.nbytes)
+    return Contest([weight], [ids], ours, eager, liger, 2 * looked_up, looked_up + weight.nbytes)
 
 
-def tvd(rows: int, device: torch.device, dtype: torch.dtype) -> Job:
+def tvd(rows: int, device: torch.device, dtype: torch.dtype) -> Contest:
     p, q = (torch.randn(rows, 32000, device=device).softmax(-1).to(dtype) for _ in range(2))
-    return Job(
+    return Contest(
         [p],
         [q],
         xpu_ops.tvd_loss,
@@ -152,13 +152,13 @@ def tvd(rows: int, device: torch.device, dtype: torch.dtype) -> Job:
     )
 
 
-def tvd_from_logits(rows: int, device: torch.device, dtype: torch.dtype) -> Job:
+def tvd_from_logits(rows: int, device: torch.device, dtype: torch.dtype) -> Contest:
     p, q = (torch.randn(rows, 128256, device=device, dtype=dtype) for _ in range(2))
     ours, eager = partial(xpu_ops.tvd_loss, from_logits=True), partial(formulas.tvd, from_logits=True)
-    return Job([p], [q], ours, eager, None, 2 * p.nbytes, 3 * p.nbytes)
+    return Contest([p], [q], ours, eager, None, 2 * p.nbytes, 3 * p.nbytes)
 
 
-def linear_tvd(rows: int, device: torch.device, dtype: torch.dtype, is_frozen: bool = False) -> Job:
+def linear_tvd(rows: int, device: torch.device, dtype: torch.dtype, is_frozen: bool = False) -> Contest:
     """The teacher's logits are the student's and about +-1, so that no rounding turns the sign of a difference."""
     vocabulary, width = max(2, 151936 * rows // 8192), 2048
     their_x, their_weight = (torch.randn(count, 2 * width, device=device, dtype=dtype) for count in (rows, vocabulary))
@@ -175,7 +175,7 @@ def linear_tvd(rows: int, device: torch.device, dtype: torch.dtype, is_frozen: b
         return torch.stack([total(own, weight, theirs, their_weight) for own, theirs in pairs]).sum() / rows
 
     trained = 1 if is_frozen else 2
-    return Job(
+    return Contest(
         tensors[:trained],
         tensors[trained:],
         xpu_ops.linear_tvd_loss,

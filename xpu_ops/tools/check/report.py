@@ -14,7 +14,7 @@ import xpu_ops
 from .. import info
 from ..bench import ops as bench
 from ..bench.timer import wait
-from ..bench.workloads import WORKLOADS, Job, Workload
+from ..bench.workloads import WORKLOADS, Contest, Workload
 from ..formulas import Mismatch, as_list, relative_error, with_gradients
 from . import decode as check_decode
 from .matmuls import which_serve
@@ -79,7 +79,7 @@ def _attempt(name: str, step: Callable[[], str]) -> Outcome:
         return Outcome(name, False, f"{type(error).__name__}: {error}")
 
 
-def _differentiable(workload: Workload, device: torch.device, dtype: torch.dtype) -> tuple[Job, list[Tensor]]:
+def _differentiable(workload: Workload, device: torch.device, dtype: torch.dtype) -> tuple[Contest, list[Tensor]]:
     torch.manual_seed(0)
     job = workload.make(_ROWS, device, dtype)
     # A loss gets a large gradient, as from a loss scaler, so that its inputs' stay normal numbers in fp16.

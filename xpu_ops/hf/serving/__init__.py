@@ -1,0 +1,1 @@
+"""Private: runs the engine's jobs on a transformers model. It knows no text."""
