@@ -48,7 +48,15 @@ def patch(model: nn.Module, *, ops: Iterable[str] | str | None = None) -> PatchR
         A printable report of what is patched, and of what stays stock and why.
     """
     require_module("patch", model)
-    chosen = _choose(ops)
+    return _patch(model, _choose(ops), has_verdict=True)
+
+
+def patch_unreported(model: nn.Module) -> None:
+    """Without the trace of a decode step, which only the report needs."""
+    _patch(model, _choose(None), has_verdict=False)
+
+
+def _patch(model: nn.Module, chosen: tuple[str, ...], has_verdict: bool) -> PatchReport:
     workarounds.install()
     patched, skipped = [], []
     known: dict[object, list[tuple[Guard, Outcome]]] = {}
@@ -72,7 +80,7 @@ def patch(model: nn.Module, *, ops: Iterable[str] | str | None = None) -> PatchR
                     skipped.append(Entry(op, name, type(module).__name__, verdict))
                 else:
                     patched.append(Entry(op, name, type(module).__name__, verdict.describe()))
-        decode = verdict_on(model) if Decoding.op in chosen else None
+        decode = verdict_on(model) if has_verdict and Decoding.op in chosen else None
     return PatchReport(chosen, tuple(patched), tuple(skipped), decode)
 
 

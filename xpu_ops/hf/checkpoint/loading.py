@@ -11,7 +11,7 @@ import torch
 from ...ops.checks import FLOATS
 from ...runtime.devices import find_device
 from ...weights.formats.stored import BadCheckpoint, Checkpoint, refusal
-from ..patching import patch
+from ..patching import patch_unreported
 from ..staging import NAMED_WEIGHTS
 from .assembly import assemble
 from .configs import (
@@ -91,7 +91,7 @@ def load(
         options |= {"vision": vision, "draft_head": draft_head}
         model = (_load_merged if merge else _load)(repository, recipe, where, chosen, options)
     settle(model)
-    patch(model)
+    patch_unreported(model)
     return model
 
 
