@@ -70,7 +70,7 @@ runtime() {
 }
 
 lighter=(-m 'not slow and not hub' -k 'not (gpu or eager_formula or llama_in_fp16 or sub_group or work_group_limit)')
-tools=(accelerate einops gguf hypothesis matplotlib peft pytest pytest-xdist tqdm)
+tools=(accelerate einops fastapi gguf hypothesis llguidance matplotlib openai peft prompt_toolkit pytest pytest-xdist tqdm uvicorn)
 for row; do
   echo "== $row"
   case $row in
@@ -84,7 +84,7 @@ for row; do
       suite "$row" "${lighter[@]}"
       ;;
     latest)
-      environment "$row" own torch transformers dpcpp-cpp-rt dpctl fastapi openai uvicorn "${tools[@]}"
+      environment "$row" own torch transformers dpcpp-cpp-rt dpctl trl "${tools[@]}"
       require_newest "$row" torch transformers
       suite "$row" "${lighter[@]}"
       ;;

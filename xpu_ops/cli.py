@@ -18,6 +18,7 @@ from .tools.bench import decode as bench_decode
 from .tools.bench import load as bench_load
 from .tools.bench import ops as bench
 from .tools.bench import report as bench_report
+from .tools.bench import serve as bench_serve
 from .tools.bench.workloads import OPS, WORKLOADS
 from .tools.check import report as check
 from .tools.commands import chat, generate, quantize, run, serve
@@ -32,6 +33,7 @@ _TOOLS = (
     ("quantize", quantize, "write a model in 4 or 8 bits, with its tokenizer"),
     ("bench decode", bench_decode, "time generated tokens beside stock, compiled stock and the bandwidth limit"),
     ("bench load", bench_load, "time the loading of a GGUF file beside reading it and copying it to the device"),
+    ("bench serve", bench_serve, "time the server over HTTP, for one client and for many"),
 )
 
 
@@ -52,7 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
-    if (command := " ".join(words[:2])) in ("bench decode", "bench load"):  # `bench` itself takes the names of ops
+    if (command := " ".join(words[:2])) in (
+        "bench decode",
+        "bench load",
+        "bench serve",
+    ):  # `bench` itself takes the names of ops
         words = [command, *words[2:]]
     return _parser().parse_args(words)
 

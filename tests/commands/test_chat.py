@@ -1,3 +1,4 @@
+import itertools
 import os
 import pty
 import re
@@ -13,10 +14,14 @@ import transformers
 import xpu_ops
 from tests.commands.support import TEMPLATE, XPU_OPS, environment, save_checkpoint, stock_answer
 from tests.decode.models import stock_model
+from tests.server.families import needs_parser
 from tests.weights.test_quantize import stock_twin
 from tests.weights.test_wrappers import tiny_wrapper
+from xpu_ops.hf.decoding.caches import states_of
+from xpu_ops.hf.serving.service import Service
 from xpu_ops.runtime.recording import Recording
-from xpu_ops.tools.memory import states_of
+from xpu_ops.server.detokenizing import TextStream
+from xpu_ops.tools.commands import prompts, terminal
 
 # As reasoning models do, it shortens each earlier answer.
 REWRITING = TEMPLATE.replace("m.content", "m.content[:3]")
@@ -31,16 +36,11 @@ def stock_chat(folder, device, messages, **options):
 
 @contextmanager
 def unread_tokens():
-    """For each call of `generate`, the tokens of its prompt that its cache lacks."""
-    counts, generate = [], transformers.GenerationMixin.generate
-
-    def counting(model, **options):
-        cache = options.get("cache", options.get("past_key_values"))
-        counts.append(options["input_ids"].shape[1] - (0 if cache is None else cache.get_seq_length()))
-        return generate(model, **options)
-
-    with mock.patch.object(transformers.GenerationMixin, "generate", counting):
+    """At its end, for each turn, the tokens of the prompt that were not kept."""
+    counts = []
+    with mock.patch.object(Service, "submit", autospec=True, side_effect=Service.submit) as submit:
         yield counts
+    counts += [len(call.args[1].prompt) - call.args[1].cached for call in submit.call_args_list]
 
 
 def test_piped_it_keeps_the_history_and_the_cache(command, checkpoint, device):
@@ -65,17 +65,23 @@ def test_every_turn_decodes_on_the_plan(flags, command, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "settings", "unread"),
     [
-        ("llama", {}, [8, 9, 9]),
-        ("mistral", {"sliding_window": 16}, [8, 9, 32]),  # the window has moved on by the third turn
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, [8, 20, 32]),
+        ("llama", {}, [32, 9, 9]),
+        ("mistral", {"sliding_window": 16}, [32, 20, 32]),  # from the state that was saved before the first answer
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, [32, 20, 32]),
+        ("llama", {"hidden_act": "mish"}, [32, 9, 9]),  # off the plan, as the next is
+        ("mistral", {"hidden_act": "mish", "sliding_window": 16}, [32, 44, 56]),
     ],
 )
 def test_a_cache_that_the_template_outdates(model_type, settings, unread, command, tmp_path, device):
-    save_checkpoint(tmp_path, model_type, REWRITING, **settings)
+    save_checkpoint(
+        tmp_path, model_type, REWRITING.replace("m.content[:3]", "m.content[: 3 + 24 * loop.first]"), **settings
+    )
+    if is_off_plan := "hidden_act" in settings or (model_type == "lfm2" and transformers.__version__.startswith("4.")):
+        unread = [32, 44, 56] if model_type == "lfm2" else unread
     with unread_tokens() as counts:
-        out = command("chat", tmp_path, "--max-new-tokens", 6, stdin=b"one\ntwo\nsix\n")[1]
-    assert out.splitlines() == stock_chat(tmp_path, device, ["one", "two", "six"], tokens=6)
-    assert counts == unread
+        _, out, err = command("chat", tmp_path, "--max-new-tokens", 6, stdin=b"one" * 9 + b"\ntwo\nsix\n")
+    assert out.splitlines() == stock_chat(tmp_path, device, ["one" * 9, "two", "six"], tokens=6)
+    assert counts == unread and err.count("through generate") == is_off_plan
 
 
 @pytest.mark.parametrize(("model_type", "forgets"), [("qwen3_5_text", False), ("lfm2", False), ("qwen3_5_text", True)])
@@ -133,29 +139,64 @@ def test_a_template_that_takes_no_system_prompt(command, tmp_path):
 
 
 def test_the_chat_goes_on_from_where_ctrl_c_stopped_it(command, checkpoint, device):
-    put, calls, handler = transformers.TextStreamer.put, [], signal.getsignal(signal.SIGINT)
+    add, calls, handler = TextStream.add, itertools.count(1), signal.getsignal(signal.SIGINT)
 
-    def interrupting(streamer, tokens):
-        calls.append(put(streamer, tokens))
-        if len(calls) == 5:
+    def interrupting(stream, token):
+        if next(calls) == 4:
             signal.raise_signal(signal.SIGINT)
+        return add(stream, token)
 
-    with mock.patch.object(transformers.TextStreamer, "put", interrupting):
+    with mock.patch.object(TextStream, "add", interrupting):
         status, out, err = command("chat", checkpoint, "--max-new-tokens", 12, stdin=b"Hi\nGo on\n")
     stopped, second = out.splitlines()
-    assert len(stopped) in (4, 5) and stopped == stock_answer(checkpoint, device, "Hi", tokens=len(stopped))
+    assert stopped == stock_answer(checkpoint, device, "Hi", tokens=4)
     assert second == stock_answer(checkpoint, device, "Hi", stopped, "Go on", tokens=12)
     assert status == 0 and err.count("stopped]") == 1 and signal.getsignal(signal.SIGINT) is handler
 
 
+def test_a_seed_top_k_and_the_context(command, checkpoint, device):
+    def answer(*flags):
+        return command("chat", checkpoint, "--max-new-tokens", 12, *flags, stdin=b"/bye\n")[1]
+
+    first, again, other = (answer("--temperature", 2, "--seed", seed) for seed in (1, 1, 2))
+    assert first == again != other
+    greedy = stock_answer(checkpoint, device, "/bye", tokens=12)  # from a pipe it is a message like any other
+    assert answer("--top-k", 1) == greedy + "\n" and answer("--context", 14) == greedy[:5] + "\n"
+    status, _, err = command("chat", checkpoint, "--context", 2**17 + 1)
+    assert status == 1 and "--context: expected 2 to 131072 tokens" in err
+
+
+def test_the_switch_for_thinking(command, checkpoint, tmp_path, device):
+    save_checkpoint(tmp_path, template=TEMPLATE + "{% if enable_thinking is false %}no{% endif %}")
+    for flag, thinks in ("--think", True), ("--no-think", False):
+        with unread_tokens() as counts:
+            assert "no switch" not in command("chat", tmp_path, flag, "--max-new-tokens", 1, stdin=b"Hi\n")[2]
+        assert counts == [7 if thinks else 9]
+    assert "no switch for reasoning" in command("chat", checkpoint, "--think")[2]
+
+
+@needs_parser
+def test_on_a_terminal_the_reasoning_is_no_part_of_the_answer(command, tmp_path, device):
+    save_checkpoint(tmp_path, template=TEMPLATE + "{% if enable_thinking %}<think>{% endif %}")
+    with (
+        mock.patch.object(prompts, "standard_input", return_value=mock.Mock(isatty=lambda: True)),
+        mock.patch.object(terminal, "typed_messages", return_value=["/think on", "Hi", "/help", "/bye", "Hi"]),
+    ):
+        _, out, err = command("chat", tmp_path, "--max-new-tokens", 6)
+    assert out == "\n" and re.search(r"\]\n.+\[6 tokens", err) and "/clear forgets" in err
+
+
 @pytest.mark.installed
 def test_on_a_terminal(device, tmp_path):
-    pytest.importorskip("readline")
     checkpoint = save_checkpoint(tmp_path / "tiny", spaced=True, max_position_embeddings=2**17)
-    opening = stock_answer(checkpoint, device, "Hi there", tokens=20)
+    messages = {  # Ctrl-A goes to the start of the line, Alt-Enter starts a new one, and the last is pasted
+        b"there\x01Hi \r": "Hi there",
+        b"one\x1b\rtwo\r": "one\ntwo",
+        b"\x1b[200~/bye\r\n  six\x1b[201~\r": "/bye\n  six",
+    }
     ours, theirs = pty.openpty()
     words = [*XPU_OPS, "chat", "--model", checkpoint, "--device", str(device), "--max-new-tokens", "100000"]
-    variables = environment() | {"TERM": "dumb", "PYTHONUTF8": "1", "INPUTRC": os.devnull}
+    variables = environment() | {"TERM": "xterm", "PYTHONUTF8": "1", "PROMPT_TOOLKIT_NO_CPR": "1"}
     chat = subprocess.Popen(words, stdin=theirs, stdout=theirs, stderr=theirs, env=variables, cwd=tmp_path)
     os.close(theirs)
 
@@ -166,11 +207,14 @@ def test_on_a_terminal(device, tmp_path):
             screen += os.read(ours, 4096)
 
     try:
-        wait_for("ends the chat.*> ")
-        os.write(ours, b"there\x01Hi \n")  # Ctrl-A goes to the start of the line
-        wait_for(re.escape(opening))
-        chat.send_signal(signal.SIGINT)
-        wait_for(r"tokens/s, stopped\].*> ")
+        wait_for("ends the chat.*>")
+        for keys, message in messages.items():
+            os.write(ours, keys)
+            wait_for(re.escape(stock_answer(checkpoint, device, message, tokens=20)))
+            chat.send_signal(signal.SIGINT)
+            wait_for(r"tokens/s, stopped\].*>")
+            os.write(ours, b"/clear\r")
+            wait_for("forgotten.*>")
         os.write(ours, b"\x04")
         assert chat.wait(120) == 0
     finally:

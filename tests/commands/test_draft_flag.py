@@ -35,6 +35,7 @@ def test_drafts_are_verified_and_leave_the_answers(name, way, command, checkpoin
 def test_look_up_leaves_the_cache_and_a_call_off_the_plan_to_plain_search(name, command, checkpoint):
     """For its own drafts transformers samples other tokens, and version 4 makes a KV cache without windows."""
     flags, answers = ["--max-new-tokens", 24, "--temperature", 0.2, *["--quiet"] * (name == "generate")], []
+    flags += ["--seed", 0] * (name == "chat")
     for drafts in ["--draft", "none"], []:
         torch.manual_seed(0)
         with mock.patch.object(loop, "check_call", side_effect=Unplannable("it is refused")):

@@ -1,5 +1,6 @@
 """The commands on the files that people have: their names, their tokenizers, and where their answers end."""
 
+import argparse
 import shutil
 from unittest import mock
 
@@ -13,6 +14,7 @@ from tests.commands.test_generate import assert_refused
 from tests.commands.test_serve import needs_server
 from tests.weights.vocabularies import sentencepiece
 from xpu_ops.hf.checkpoint.gguf_tokenizer import build_tokenizer
+from xpu_ops.tools.commands import services
 from xpu_ops.tools.commands.streamer import AnswerStreamer
 from xpu_ops.tools.models import ModelChoice
 
@@ -84,13 +86,16 @@ def test_an_answer_stops_at_both_ends(two_ends, command):
 
 @needs_server
 def test_the_servers_model_stops_at_both_ends(two_ends, device):
-    from xpu_ops.tools.commands.server import Loader
+    from tests.server.hosts import NAME, hosted
 
-    folder, start, _ = two_ends
-    with mock.patch("tqdm.tqdm.set_lock"):
-        model, tokenizer = Loader(ModelChoice(str(folder), None, None, device, False)).load_model_and_processor("")
-    ids = torch.tensor([tokenizer.encode("<s>uHi</s><s>a")], device=device)
-    assert model.generate(ids, max_new_tokens=8).shape[1] == ids.shape[1] + len(start) + 1
+    (folder, start, _), flags = two_ends, argparse.Namespace(draft=None, context=64)
+    source = ModelChoice(str(folder), None, None, device, False)
+    with (
+        services.running(source, source.tokenizer(), flags, 64) as service,
+        hosted(service, source.tokenizer()) as server,
+    ):
+        choice = server.client.completions.create(model=NAME, prompt="<s>uHi</s><s>a", temperature=0).choices[0]
+    assert (choice.text, choice.finish_reason) == (start, "stop")
 
 
 def test_a_streamed_answer_keeps_its_indentation(capsys):

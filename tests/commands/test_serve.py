@@ -1,12 +1,11 @@
 """`xpu-ops serve` on the loopback address, with the real `openai` client."""
 
-import json
+import contextlib
 import re
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
@@ -14,52 +13,41 @@ from unittest import mock
 import pytest
 
 import xpu_ops
-from tests.commands.support import XPU_OPS, environment, stock_answer
+from tests.commands.support import XPU_OPS, environment, save_checkpoint, stock_answer
 from tests.pages import code_blocks, commands_in
 from tests.support import ROOT
 from xpu_ops.tools.commands import serve
 
-PAGE = ROOT / "docs" / "commands.md"
-needs_server = pytest.mark.skipif(bool(serve.what_is_lacking()), reason=f"needs {serve.what_is_lacking()}")
+PAGE = ROOT / "docs" / "server.md"
+needs_server = pytest.mark.skipif(bool(serve.lacking_packages()), reason=f"needs {serve.lacking_packages()}")
 
-# The model's process runs this file too, as it starts.
-COUNTING = """
-import sys
-from xpu_ops import cli
-from xpu_ops.runtime.recording import Recording
 
-def counting(*arguments, replay=Recording.replay, **options):
-    with open("replays", "a") as tally:
-        tally.write(".")
-    replay(*arguments, **options)
+@contextlib.contextmanager
+def started(words, key="none", **variables):
+    from tests.server.hosts import client_for
 
-Recording.replay = counting
-if __name__ == "__main__":
-    sys.exit(cli.main())
-"""
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True, "env": environment() | variables}
+    with (
+        subprocess.Popen([*XPU_OPS, *map(str, words), "--port", "0"], **pipes) as process,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        try:
+            url = next(found[0] for line in process.stderr if (found := re.search(r"http://127.0.0.1:\d+/v1", line)))
+            with client_for(url, key) as client:
+                yield SimpleNamespace(client=client, process=process, log=pool.submit(process.stderr.read))
+        finally:
+            process.kill()
 
 
 @pytest.fixture(scope="module")
-def server(checkpoint, device, tmp_path_factory):
-    import openai
-
-    folder = tmp_path_factory.mktemp("server")
-    (folder / "counting.py").write_text(COUNTING)
-    (example,) = (words for block in code_blocks(PAGE, "sh") for _, words in commands_in(block) if words[0] == "serve")
-    words = [sys.executable, "counting.py", *example, "--model", checkpoint, "--device", str(device), "--port", "0"]
-    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(words, env=environment(), cwd=folder, **pipes) as process, ThreadPoolExecutor(1) as pool:
-        try:
-            url = next(found[0] for line in process.stderr if (found := re.search(r"http://127.0.0.1:\d+/v1", line)))
-            log = pool.submit(process.stderr.read)
-            direct = openai.DefaultHttpxClient(trust_env=False)  # past any proxy in the environment
-            with openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=300, http_client=direct) as client:
-                yield SimpleNamespace(client=client, name=str(checkpoint), folder=folder)
-            process.send_signal(signal.SIGTERM)
-            # Triton's binding reports leaks of its own at exit. Ours would be multiprocessing's semaphores.
-            assert "Application shutdown complete" in log.result(300) and "resource_tracker" not in log.result()
-        finally:
-            process.kill()
+def server(checkpoint, device):
+    example = next(words for block in code_blocks(PAGE, "sh") for _, words in commands_in(block))
+    with started([*example, "--model", checkpoint, "--device", device]) as running:
+        running.name = str(checkpoint)
+        yield running
+        running.process.send_signal(signal.SIGTERM)
+        assert running.process.wait(120) == 128 + signal.SIGTERM
+        assert "ready: 16 at a time" in running.log.result() and "Traceback" not in running.log.result()
 
 
 @pytest.fixture(scope="module")
@@ -87,17 +75,9 @@ class TestServer:
         assert ask(server, "Hi").choices[0].message.content == expected("Hi")
         assert text_of(ask(server, "Hi", stream=True)) == expected("Hi")
 
-    @pytest.mark.parametrize("options", [{}, {"stream": True}, {"stream": True, "temperature": 0.8, "top_p": 0.9}])
-    def test_answers_come_from_the_decode_plan(self, server, options):
-        tally = server.folder / "replays"
-        tally.write_text("")
-        answer = ask(server, "Hi", max_tokens=30, **options)
-        text = text_of(answer) if options else answer.choices[0].message.content
-        assert text and len(tally.read_text()) >= 29  # the first token comes from the prompt's forward
-
     def test_the_documented_client(self, server, capsys, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        (example,) = code_blocks(PAGE, "python")
+        example = code_blocks(PAGE, "python")[0]
         assert "http://127.0.0.1:8000/v1" in example
         exec(example.replace("http://127.0.0.1:8000/v1", str(server.client.base_url)), {})
         assert len(capsys.readouterr().out) == 24
@@ -123,21 +103,60 @@ class TestServer:
             next(chunk for chunk in endless if chunk.choices[0].delta.content)
         assert ask(server, "Next").choices[0].message.content == expected("Next")
 
-    def test_bad_requests(self, server, expected, checkpoint, tmp_path):
-        import openai
 
-        other = str(shutil.copytree(checkpoint, tmp_path / "other"))
-        for text, options, message in (
-            ("Hi", {"model": other}, "pinned to"),
-            ("Hi", {"temperature": -1}, "temperature"),
-            ("Hi", {"extra_body": {"colour": "red"}}, "Unexpected fields"),
-            ("Hi", {"extra_body": {"generation_config": json.dumps({"custom_generate": other})}}, "runs no"),
-            ("x" * 2**17, {}, "takes at most 131072"),
-        ):
-            with pytest.raises((openai.BadRequestError, openai.UnprocessableEntityError)) as refusal:
-                ask(server, text, **options)
-            assert message in refusal.value.response.text
-        assert ask(server, "Hi").choices[0].message.content == expected("Hi")
+@needs_server
+def test_the_flags_a_model_off_the_plan_and_ctrl_c_during_an_answer(tmp_path, device):
+    import openai
+
+    save_checkpoint(tmp_path, hidden_act="mish", max_position_embeddings=2**17)
+    flags = ["--served-name", "tiny", "--context", 100_000, "--slots", 2, "--allow-origin", "http://app.test/"]
+    with started(["serve", "--model", tmp_path, "--device", device, *flags], "k", XPU_OPS_API_KEY="k") as server:
+        server.name = "tiny"
+        response = server.client.models.with_raw_response.list(extra_headers={"origin": "http://app.test"})
+        assert [(model.id, model.max_model_len) for model in response.parse()] == [("tiny", 100_000)]
+        assert response.headers["access-control-allow-origin"] == "http://app.test"
+        with pytest.raises(openai.AuthenticationError):
+            server.client.with_options(api_key="other").models.list()
+        assert ask(server, "Hi").choices[0].message.content == stock_answer(tmp_path, device, "Hi", tokens=8)
+        endless = ask(server, "Hi", max_tokens=-1, stream=True)
+        next(chunk for chunk in endless if chunk.choices[0].delta.content)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(openai.APIError, match="shutting down"):
+            text_of(endless)
+        assert server.process.wait(120) == 128 + signal.SIGINT
+        assert server.log.result().count("through generate") == 1 and "Traceback" not in server.log.result()
+
+
+@needs_server
+@pytest.mark.parametrize(
+    ("address", "flags", "warns"), [("0.0.0.0", [], 1), ("0.0.0.0", ["--api-key=k"], 0), ("::1", [], 0)]
+)
+def test_an_open_address_with_no_key_gets_a_warning(address, flags, warns, command, checkpoint):
+    listener = contextlib.nullcontext(mock.Mock(getsockname=lambda: (address, 8000)))
+    with (
+        mock.patch.object(serve, "_listen", return_value=listener),
+        mock.patch.object(serve.services, "running", side_effect=KeyboardInterrupt),
+    ):
+        assert command("serve", checkpoint, *flags)[2].count("anyone who reaches") == warns
+
+
+@needs_server
+def test_an_empty_key_is_refused(command, checkpoint, monkeypatch):
+    monkeypatch.setenv("XPU_OPS_API_KEY", "")
+    status, _, err = command("serve", checkpoint)
+    assert status == 1 and "XPU_OPS_API_KEY" in err
+
+
+@needs_server
+def test_the_benchmark(command, tmp_path):
+    from xpu_ops.tools.bench import serve as bench
+    from xpu_ops.tools.bench.vocabulary import random_tokenizer
+
+    save_checkpoint(tmp_path, vocab_size=4000, max_position_embeddings=1024)
+    with mock.patch.object(bench.models.ModelChoice, "tokenizer", return_value=random_tokenizer(4000)):
+        status, out, _ = command("bench serve", tmp_path, "--clients", 3, "--long", 100, "--tokens", 8)
+    figures = dict(re.findall(r"^(.*?) +([\d.]+)$", out.partition("\n\n")[2], re.MULTILINE))
+    assert status == 0 and len(figures) == 8 and float(figures["3 clients, tokens/s"]) > 0
 
 
 @needs_server
@@ -156,7 +175,7 @@ def test_weights_that_do_not_load_get_one_line(checkpoint, device, tmp_path):
     assert done.returncode == 1 and done.stderr.splitlines()[1].startswith(f"xpu-ops: {broken} has no weights")
 
 
-def test_an_old_transformers_is_named(command, checkpoint):
-    with mock.patch.object(serve, "_PACKAGES", ()), mock.patch.object(serve.metadata, "version", return_value="5.9.0"):
+def test_a_missing_package_is_named(command, checkpoint):
+    with mock.patch.object(serve, "_PACKAGES", ("transformers", "no_such_package")):
         status, _, err = command("serve", checkpoint)
-    assert status == 1 and "needs a transformers newer than 5.9.0: pip install" in err
+    assert status == 1 and "serve needs no_such_package: pip install" in err

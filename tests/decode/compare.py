@@ -13,6 +13,7 @@ from tests.hf.tiny import tiny_model, tokens
 from xpu_ops.decode.plan import Plan
 from xpu_ops.decode.prompts import PromptRule
 from xpu_ops.engine.pacing import Pacer
+from xpu_ops.engine.runner import Runner
 from xpu_ops.hf.decoding import seams
 from xpu_ops.hf.decoding.session import Session
 from xpu_ops.hf.decoding.stepper import Stepper
@@ -124,10 +125,11 @@ def model_calls(model):
 @contextlib.contextmanager
 def all_drafts():
     """Every draft on offer is verified, whatever that costs. Gives the tokens of each step that has drafts."""
-    steps, verify = [], Session.verify
+    steps, verify, served = [], Session.verify, Runner.verify
     with (
         mock.patch.object(Pacer, "best_count", lambda _, chances: len(chances)),
         mock.patch.object(Session, "verify", lambda own, tokens: steps.append(tokens) or verify(own, tokens)),
+        mock.patch.object(Runner, "verify", lambda own, *given: steps.append(given[1]) or served(own, *given)),
     ):
         yield steps
 

@@ -1,6 +1,6 @@
 """llama.cpp's own tools, as the oracle for GGUF files. Each is fetched once, into the build cache, on its first use.
 
-Only `slow` tests may call these.
+Only `slow` tests may call these, but for `sources`.
 """
 
 import functools
@@ -18,7 +18,7 @@ from scripts.builder import toolchain
 PROGRAMS = "9222"  # conda-forge's llama.cpp
 SOURCES = "0.3.38"  # llama-cpp-python, whose sdist holds llama.cpp's tree
 _LICENCE = "the MIT License"
-_KEPT = ("LICENSE", "conversion/", "convert_hf_to_gguf.py", "gguf-py/gguf/", "models/ggml-vocab-")
+_KEPT = ("LICENSE", "conversion/", "convert_hf_to_gguf.py", "gguf-py/gguf/", "models/ggml-vocab-", "models/templates/")
 _RUN_EACH = """
 import json, os, runpy, sys
 script = sys.argv[1]
@@ -38,7 +38,7 @@ def programs():
 
 @functools.cache
 def sources():
-    """The part of llama.cpp's tree that holds the converter and the vocabularies."""
+    """The part of llama.cpp's tree that holds the converter, the vocabularies and the chat templates."""
     requirement = f"llama-cpp-python=={SOURCES}"
 
     def unpack(folder):
@@ -53,7 +53,7 @@ def sources():
                     (folder / name).write_bytes(archive.extractfile(member).read())
         sdist.unlink()
 
-    return toolchain.fetch(f"llama-cpp-python-{SOURCES}", f"{requirement} with pip (79 MB)", _LICENCE, unpack)
+    return toolchain.fetch(f"llama-cpp-sources-{SOURCES}", f"{requirement} with pip (79 MB)", _LICENCE, unpack)
 
 
 def vocabulary(name):

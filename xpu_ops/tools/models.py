@@ -19,7 +19,7 @@ from ..hf.checkpoint.configs import auto_class_of, empty_model, read_config
 from ..hf.checkpoint.gguf_models import read_gguf
 from ..hf.checkpoint.loading import own_dtype
 from ..hf.checkpoint.quantizing import Recipe
-from ..runtime.devices import find_device
+from ..runtime.devices import find_device, is_out_of_memory
 from ..weights.formats.stored import Checkpoint, LoadError
 from . import memory
 from .info import hardware, why_no_xpu
@@ -27,8 +27,6 @@ from .info import hardware, why_no_xpu
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LEAST_CONTEXT = 2048  # tokens that must fit beside the weights
 _DTYPES = ("bfloat16", "float16", "float32")
-# How the allocators of the CPU and of Level Zero say so, in a plain RuntimeError: torch has no type for them.
-_OUT_OF_MEMORY = ("can't allocate memory", "OUT_OF_DEVICE_MEMORY", "OUT_OF_HOST_MEMORY")
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +66,7 @@ def chosen_device(name: str | None) -> torch.device:
 
 @dataclass(frozen=True)
 class ModelChoice:
-    """A model as the flags give it. It pickles, so that a server's own process can load it."""
+    """A model as the flags give it."""
 
     name: str
     bits: int | None
@@ -124,7 +122,7 @@ class ModelChoice:
         """For one that has a `config`."""
         with self._reading("configuration"):
             where, options = self._location()
-            return "gguf_file" not in options and not sources.Repository(where, {}).find("config.json")
+            return "gguf_file" not in options and not _repository(where, options).find("config.json")
 
     def tokenizer(self) -> Any:
         with self._reading("tokenizer"):
@@ -135,7 +133,7 @@ class ModelChoice:
         memory.limit_to_free(self.device)
         with self.fitting(), self._reading("weights"):
             where, options = self._location()
-            if not (self.bits or self.merge) and "gguf_file" not in options and not _is_readable(where):
+            if not (self.bits or self.merge) and "gguf_file" not in options and not _is_readable(where, options):
                 if draft_head:
                     raise ValueError("a head that drafts needs a format that `xpu_ops.load` reads")
                 return self._through_transformers(where, options)
@@ -155,7 +153,7 @@ class ModelChoice:
         try:
             yield
         except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             raise RuntimeError(f"{self.name} does not fit in the memory of {self.device}: {self._shrink()}") from None
 
@@ -164,14 +162,18 @@ class ModelChoice:
 
     def _location(self) -> tuple[str, dict[str, Any]]:
         """The arguments of `from_pretrained`."""
-        where, file = self._located
-        return where, {"trust_remote_code": self.trust_remote_code} | ({"gguf_file": file} if file else {})
+        where, options = self._located
+        return where, {"trust_remote_code": self.trust_remote_code} | options
 
     @functools.cached_property
-    def _located(self) -> tuple[str, str | None]:
-        """The folder or the name, and the GGUF file there. Finding one by its type asks the Hub."""
+    def _located(self) -> tuple[str, dict[str, Any]]:
+        """The folder or the name, with its GGUF file or its commit. With that, no cached file asks the Hub again."""
         options: dict[str, Any] = {}
-        return names.locate(self.name, options).name, options.get("gguf_file")
+        source = names.locate(self.name, options)
+        if file := options.get("gguf_file"):
+            return source.name, {"gguf_file": file}
+        config = None if os.path.exists(source.name) else source.find("config.json")
+        return source.name, {"revision": config.parent.name} if config and config.parts[-3] == "snapshots" else {}
 
     def check_files(self, flag: str = "--model") -> None:
         where, choice = names.split_name(self.name)
@@ -214,7 +216,7 @@ class ModelChoice:
         try:
             yield
         except Exception as error:
-            if _is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             cause = (
                 " ".join((error.cause if isinstance(error, LoadError) else str(error)).split()) or type(error).__name__
@@ -261,15 +263,19 @@ def stop_at_eos(model: Any, tokenizer: Any) -> Any:
     return model
 
 
+def _repository(where: str, options: dict[str, Any]) -> sources.Repository:
+    return sources.Repository(where, {name: value for name, value in options.items() if name == "revision"})
+
+
 def _holder_of(file: str, where: str, options: dict[str, Any]) -> sources.Repository:
     """`where`, or the base model of a PEFT adapter that lacks the file. A base that is a GGUF file joins `options`."""
-    source = sources.Repository(where, {})
+    source = _repository(where, options)
     adapter = None if "gguf_file" in options or source.find(file) else source.read_json("adapter_config.json")
     return names.locate_base(source, adapter, options) if adapter else source
 
 
-def _is_readable(where: str) -> bool:
-    config = sources.Repository(where, {}).read_json("config.json")
+def _is_readable(where: str, options: dict[str, Any]) -> bool:
+    config = _repository(where, options).read_json("config.json")
     return sources.is_readable((config or {}).get("quantization_config"))
 
 
@@ -284,10 +290,6 @@ def _is_causal(config: Any) -> bool:
     is_other = is_encoder or has_other_head or config.is_encoder_decoder
     generates = transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return any(type(config) in mapping for mapping in generates) and not is_other
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(s in str(error) for s in _OUT_OF_MEMORY)
 
 
 def _quantization_of(config: Any) -> Any:

@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.lora and not importlib.util.find_spec("peft"):
         raise RuntimeError("bench decode: --lora needs PEFT: pip install peft")
     memory.limit_to_free(device)
-    name, make = _maker(arguments, device)
+    name, make = model_maker(arguments, device)
     if arguments.lora:
         name, plain = f"{name}, with LoRA of rank {arguments.lora}", make
         make = lambda bits: with_random_lora(plain(bits), arguments.lora)  # noqa: E731
@@ -151,7 +151,7 @@ def copy_speed(device: torch.device) -> float:
     return 2e6 * source.nbytes / time_calls({"": lambda: torch.neg(source, out=target)}, device)[""].device_us
 
 
-def _maker(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Callable[[int | None], Any]]:
+def model_maker(arguments: argparse.Namespace, device: torch.device) -> tuple[str, Callable[[int | None], Any]]:
     """The model's name, and what makes it, patched, in a number of bits."""
     source = models.ModelChoice.from_arguments(
         argparse.Namespace(**{**vars(arguments), "model": arguments.model or "random"})

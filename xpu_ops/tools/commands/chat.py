@@ -1,233 +1,203 @@
-"""`xpu-ops chat`: a conversation that keeps its cache. Only the answers go to standard output."""
+"""`xpu-ops chat`: a conversation on the server's engine. Only the answers go to standard output."""
 
 import argparse
 import contextlib
-import copy
-import inspect
+import dataclasses
+import queue
+import re
+import secrets
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
-
-from ...hf.decoding.criteria import HostCriterion
+from ...decode.picker import Steering
+from ...engine.jobs import Job, Update
+from ...hf.serving.service import Service
+from ...server.answers import CONTENT, REASONING, Answer, Expected, Part
+from ...server.detokenizing import Detokenizer, TextStream
+from ...server.errors import RequestError
+from ...server.templates import ChatTemplate, Message, Prompt
 from .. import models
-from ..memory import RECURRENT_STATES, states_of
-from . import drafts, prompts
+from ..flags import whole
+from . import drafts, prompts, services, terminal
+
+_HELP = "Alt-Enter starts a new line, /clear forgets the turns, /think on or off switches reasoning, and /bye ends"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     models.add_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system prompt (default: the model's)")
     prompts.add_arguments(parser, max_new_tokens=1024, default_sampling="the model's")
+    parser.add_argument("--top-k", type=whole, metavar="K", help="sample from the K likeliest tokens, or 0 for all")
+    parser.add_argument("--seed", type=whole, metavar="N", help="with which sampled answers repeat")
+    parser.add_argument(
+        "--think", action=argparse.BooleanOptionalAction, help="whether the model reasons first (default: its own way)"
+    )
+    services.add_arguments(parser, has_slots=False)
     drafts.add_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     prompts.check_text("the system prompt", arguments.system or "")
+    if is_terminal := prompts.standard_input().isatty():
+        terminal.check_packages()
     source = models.ModelChoice.from_arguments(arguments)
-    context, tokenizer = prompts.context_length(source.config()), source.tokenizer()
+    longest, tokenizer = services.longest_context(source, arguments.context), source.tokenizer()
     if not tokenizer.chat_template:
         raise ValueError(f"{source.name} has no chat template: use its instruct version, or `xpu-ops generate`")
-    history = History(tokenizer, arguments.system, context)
+    history = History(ChatTemplate(tokenizer), arguments.system, arguments.context or longest)
+    history.switch_thinking(arguments.think)
     history.prompt_for("Hello", room=1)  # a system prompt that cannot work fails before the weights load
-    model, drafting = drafts.load(source, arguments.draft)
-    speaker = Speaker(models.stop_at_eos(model, tokenizer), tokenizer, prompts.sampling(arguments) | drafting)
-
-    is_terminal = prompts.standard_input().isatty()
-    if is_terminal:
-        prompts.note(f"{source.name} on {source.device}. Ctrl-C stops an answer, and Ctrl-D ends the chat")
-    for line in _typed_lines() if is_terminal else sys.stdin or ():
-        if not (message := line.strip()):
-            continue
-        try:
-            prompts.check_text("each line", message)
-            # Old turns make way early enough for an answer of some length.
-            ids = history.prompt_for(message, room=min(arguments.max_new_tokens, max(context // 4, 1)))
-        except ValueError as error:
-            if not is_terminal:
-                raise
-            prompts.note(str(error))
-            continue
-        with source.fitting():
-            history.add(message, speaker.answer(ids, arguments.max_new_tokens, context))
+    with services.running(source, tokenizer, arguments, longest, slots=1, prefixes=1) as service:
+        history.context, speaker = service.context, Speaker(service, history.template, arguments, is_terminal)
+        if is_terminal:
+            prompts.note(
+                f"{source.name} on {source.device}. Ctrl-C stops an answer, Ctrl-D ends the chat, /help tells more"
+            )
+        for line in _after_commands(terminal.typed_messages(), history) if is_terminal else sys.stdin or ():
+            if not (message := line.strip()):
+                continue
+            try:
+                prompts.check_text("each line", message)
+                # Old turns make way early enough for an answer of some length.
+                prompt = history.prompt_for(message, min(arguments.max_new_tokens, max(history.context // 4, 1)))
+            except ValueError as error:
+                if not is_terminal:
+                    raise
+                prompts.note(str(error))
+                continue
+            with source.fitting():
+                history.turns += [{"role": "user", "content": message}, speaker.answer(prompt)]
 
 
 class History:
-    """The turns that fit in the model's context."""
+    """The turns that fit in the context."""
 
-    def __init__(self, tokenizer: Any, system: str | None, context: int) -> None:
-        self.tokenizer, self.context = tokenizer, context
-        self.opening: prompts.Messages = [] if system is None else [{"role": "system", "content": system}]
-        self.turns: prompts.Messages = []
+    def __init__(self, template: ChatTemplate, system: str | None, context: int) -> None:
+        self.template, self.context = template, context
+        self.opening: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self.turns: list[Message] = []
+        self._variables: dict[str, Any] = {}
 
-    def prompt_for(self, message: str, room: int) -> list[int]:
-        """The tokens of the chat up to `message`, less the oldest turns where they leave no `room` to answer."""
+    def switch_thinking(self, thinks: bool | None) -> None:
+        self._variables = self.template.variables_for(None, thinks)
+        if thinks is not None and not self.template.has_switch:
+            prompts.note("the model's chat template has no switch for reasoning")
+
+    def prompt_for(self, message: str, room: int) -> Prompt:
+        """The chat up to `message`, less the oldest turns where they leave no `room` to answer."""
         for first in range(0, len(self.turns) + 1, 2):
             messages = [*self.opening, *self.turns[first:], {"role": "user", "content": message}]
-            ids = prompts.encode_chat(self.tokenizer, messages)
-            if len(ids) + room <= self.context:
+            try:
+                prompt = self.template.prompt(messages, (), self._variables)
+            except RequestError as error:
+                raise ValueError(error.problem + ("; try without --system" if self.opening else "")) from None
+            if len(prompt.ids) + room <= self.context:
                 break
-        if len(ids) >= self.context:
+        if len(prompt.ids) >= self.context:
             raise ValueError(
-                f"the message and the system prompt have {len(ids)} tokens, and the model's context holds "
+                f"the message and the system prompt have {len(prompt.ids)} tokens, and the model's context holds "
                 f"{self.context}: shorten them"
             )
         if first:
             forgotten = "turn" if first == 2 else f"{first // 2} turns"
             prompts.note(f"the context of {self.context} tokens is full: forgetting the oldest {forgotten}")
             del self.turns[:first]
-        return ids
+        return prompt
 
-    def add(self, message: str, answer: str) -> None:
-        self.turns += [{"role": "user", "content": message}, {"role": "assistant", "content": answer}]
+
+def _after_commands(messages: Iterable[str], history: History) -> Iterator[str]:
+    """A message that is one word after a slash is meant as a command. A path such as /etc/hosts is none."""
+    for message in messages:
+        words = message.split()
+        if words == ["/bye"]:
+            return
+        if words == ["/clear"]:
+            history.turns = []
+            prompts.note("the turns so far are forgotten")
+        elif words in (["/think", "on"], ["/think", "off"]):
+            history.switch_thinking(words[1] == "on")
+        elif len(words) == 1 and re.fullmatch(r"/[a-z?]+", words[0]):
+            prompts.note(_HELP)
+        else:
+            yield message
 
 
 class Speaker:
-    """Streams answers, and reads only the part of each prompt that its cache does not hold."""
+    """Streams answers. If it `parts_reasoning`, that goes to standard error, and otherwise it is part of the answer."""
 
-    def __init__(self, model: Any, tokenizer: Any, options: dict[str, Any]) -> None:
-        self.model, self.tokenizer, self.options = model, tokenizer, options
-        # transformers renamed the argument during version 5.
-        self.cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-        self.cache: Any = None
-        self.cached: list[int] = []
-        self.can_extend: bool | None = None  # a cache, by several tokens at once
+    def __init__(
+        self, service: Service, template: ChatTemplate, arguments: argparse.Namespace, parts_reasoning: bool
+    ) -> None:
+        self._service, self._most, self._seed = service, arguments.max_new_tokens, arguments.seed
+        self._template, self._detokenizer = template if parts_reasoning else None, Detokenizer(template.tokenizer)
+        given = {name: x for name in ("temperature", "top_k", "top_p") if (x := getattr(arguments, name)) is not None}
+        given = {"draws": False} if arguments.temperature == 0 else given and given | {"draws": True}
+        self._rules = dataclasses.replace(service.defaults.rules, **given)
 
-    def answer(self, ids: list[int], max_new_tokens: int, context: int) -> str:
-        from transformers import StoppingCriteriaList
+    def answer(self, prompt: Prompt) -> Message:
+        defaults, length = self._service.defaults, len(prompt.ids)
+        least = max(self._rules.least_length, defaults.least_tokens and length + defaults.least_tokens)
+        seed = secrets.randbits(63) if self._seed is None else self._seed % (1 << 63)
+        rules = dataclasses.replace(self._rules, seed=seed, least_length=least)
+        updates: queue.SimpleQueue[Update] = queue.SimpleQueue()
+        limit = min(self._most, self._service.context - length)
+        job = Job(prompt.ids, limit, rules, updates.put, Steering(defaults.bias), mark=prompt.mark)
+        job.settings = defaults.settings
+        answer = Answer(Expected(), self._template, prompt.text)
+        shown = self._template.tokens_to_parse() if self._template and answer.is_parsed else ()
+        stream, texts, times = TextStream(self._detokenizer, (), shown), {CONTENT: "", REASONING: ""}, []
+        with _interruptible(job, updates):
+            self._service.submit(job)
+            update = Update()
+            while not update.finish and not job.is_cancelled:
+                update = updates.get()
+                if update.error:
+                    raise update.error
+                if update.token is not None:
+                    times.append(time.perf_counter())
+                    _show(answer.add(stream.add(update.token)), texts)
+            _show([*answer.add(stream.flush()), *answer.end()], texts)
+            is_interrupted = job.is_cancelled
+        print(flush=True)
 
-        from .streamer import AnswerStreamer
-
-        cache = self._take_cache(ids)
-        inputs = torch.tensor([ids], device=self.model.device)
-        with AnswerMonitor() as monitor:
-            output = self.model.generate(
-                input_ids=inputs,
-                attention_mask=torch.ones_like(inputs),
-                max_new_tokens=min(max_new_tokens, context - len(ids)),
-                pad_token_id=self.tokenizer.eos_token_id,
-                streamer=AnswerStreamer(self.tokenizer),
-                stopping_criteria=StoppingCriteriaList([monitor]),
-                return_dict_in_generate=True,
-                **self.options,
-                **({} if cache is None else {self.cache_name: cache}),
-            )
-        tokens = output.sequences[0].tolist()
-        self._keep(output.cache if hasattr(output, "cache") else output.past_key_values, tokens)
-
-        count = len(tokens) - len(ids)
-        remarks = [f"{count} token{'s' * (count != 1)}", *monitor.speed()]
-        if monitor.is_interrupted:
+        remarks = [f"{len(times)} token{'s' * (len(times) != 1)}"]
+        if len(times) > 2:  # the first waits for the prompt, and the second may wait for its plan
+            remarks.append(f"{(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s")
+        if is_interrupted:
             remarks.append("stopped")
-        elif len(tokens) >= context:
-            remarks.append(f"the context of {context} tokens is full")
-        elif count == max_new_tokens:
+        elif length + len(times) >= self._service.context:
+            remarks.append(f"the context of {self._service.context} tokens is full")
+        elif len(times) == self._most:
             remarks.append("the most that --max-new-tokens allows")
         prompts.note(", ".join(remarks))
-        return str(self.tokenizer.decode(tokens[len(ids) :], skip_special_tokens=True))
-
-    def _keep(self, cache: Any, tokens: list[int]) -> None:
-        """If it is sure to take several tokens more."""
-        from transformers import DynamicCache
-
-        if self.model.generation_config.cache_implementation or not isinstance(cache, DynamicCache):
-            return
-        layers = getattr(cache, "layers", ())
-        lengths = {layer.get_seq_length() for layer in layers if getattr(layer, "keys", None) is not None}
-        if hasattr(cache, "conv_states") or lengths != {len(tokens) - 1}:
-            return
-        if self.can_extend is None:
-            self.can_extend = not _is_recurrent(cache) or self._continues_its_state(tokens[-3:])
-        if self.can_extend:
-            self.cache, self.cached = cache, tokens[:-1]
-
-    @torch.no_grad()
-    def _continues_its_state(self, tokens: list[int]) -> bool:
-        """Some releases of transformers start a recurrent layer afresh whenever it gets more than one token."""
-        ids = torch.tensor([tokens], device=self.model.device)
-        cache = self.model(input_ids=ids, use_cache=True)[self.cache_name]
-
-        def logits(changed: str = "") -> torch.Tensor:
-            own = copy.deepcopy(cache)
-            for state in _states(own, changed):
-                state += 1
-            return self.model(input_ids=ids, use_cache=True, **{self.cache_name: own}).logits
-
-        unchanged = logits()
-        return not any(torch.equal(logits(name), unchanged) for name in RECURRENT_STATES if _states(cache, name))
-
-    def _take_cache(self, ids: list[int]) -> Any:
-        """The cache, cut back to what it shares with `ids`, or None.
-
-        A template may rewrite earlier turns, and an answer's text may come back as other tokens.
-        """
-        cache, cached = self.cache, self.cached
-        self.cache, self.cached = None, []
-        pairs = list(zip(cached, ids[:-1], strict=False))  # the last token is read anew, for its logits
-        shared = next((index for index, (old, new) in enumerate(pairs) if old != new), len(pairs))
-        if not shared or (shared < len(cached) and _is_recurrent(cache)):  # such a state cannot go back
-            return None
-        if shared < len(cached):
-            try:
-                cache.crop(shared - len(cached))
-            except (RuntimeError, ValueError):  # a sliding window that has moved on cannot go back
-                return None
-        return cache
+        return {"role": "assistant", CONTENT: ""} | {field: text for field, text in texts.items() if text}
 
 
-def _is_recurrent(cache: Any) -> bool:
-    return any(_states(cache, name) for name in RECURRENT_STATES)
-
-
-def _states(cache: Any, name: str) -> list[torch.Tensor]:
-    return [state for layer in cache.layers for state in states_of(layer, name)]
-
-
-class AnswerMonitor(HostCriterion):
-    """A stopping criterion that times the tokens, and ends the answer after Ctrl-C.
-
-    An exception would leave the cache with a token in some layers and not in others.
-    """
-
-    def __init__(self) -> None:
-        self.is_interrupted = False
-        self.times: list[float] = []
-
-    def __enter__(self) -> "AnswerMonitor":
-        self.handler = signal.signal(signal.SIGINT, lambda *_: setattr(self, "is_interrupted", True))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        signal.signal(signal.SIGINT, self.handler)
-
-    def __call__(self, input_ids: torch.Tensor, scores: object, **_: object) -> torch.Tensor:
-        self.times.append(time.perf_counter())
-        return torch.full(input_ids.shape[:1], self.is_interrupted, device=input_ids.device)
-
-    def speed(self) -> list[str]:
-        """From the second token on: the first waits for the prompt, and the second may wait for the decode plan."""
-        times = self.times[1:]
-        return [f"{(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s"] if len(times) > 1 else []
-
-
-def _typed_lines() -> Iterator[str]:
-    can_edit = sys.stdout.isatty()  # otherwise `input` would write its prompt among the answers
-    if can_edit:
-        with contextlib.suppress(ModuleNotFoundError):
-            import readline  # noqa: F401 - gives `input` line editing and a history
-    while True:
-        try:
-            if not can_edit:
-                print("> ", end="", file=sys.stderr, flush=True)
-            line = input("> " if can_edit else "")
-        except KeyboardInterrupt:
-            print(file=sys.stderr)
-            prompts.note("Ctrl-D ends the chat")
-        except EOFError:
-            print(file=sys.stderr)
-            return
+def _show(parts: list[Part], texts: dict[str, str]) -> None:
+    for field, text, *_ in parts:
+        if field == CONTENT and texts[REASONING] and not texts[CONTENT]:
+            print("\n", file=sys.stderr, flush=True)
+        texts[field] += text
+        if field == REASONING:
+            print(f"\033[2m{text}\033[0m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
         else:
-            yield line
+            print(text, end="", flush=True)
+
+
+@contextlib.contextmanager
+def _interruptible(job: Job, updates: "queue.SimpleQueue[Update]") -> Iterator[None]:
+    """Ctrl-C ends the answer, and not the chat."""
+
+    def interrupt(*_: object) -> None:
+        job.is_cancelled = True
+        updates.put(Update())
+
+    handler = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        job.is_cancelled = True
+        signal.signal(signal.SIGINT, handler)

@@ -1,4 +1,4 @@
-"""The `--draft` flag of `chat` and `generate`."""
+"""The `--draft` flag of `chat`, `serve` and `generate`."""
 
 import argparse
 import dataclasses
@@ -23,22 +23,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def load(source: ModelChoice, way: str | None) -> tuple[Any, dict[str, Any]]:
-    """The model, and `generate`'s options for its drafts. A draft model that cannot work fails before any weights."""
+def load(source: ModelChoice, way: str | None) -> tuple[Any, DraftRequest | None]:
+    """The model, and its drafts. A draft model that cannot work fails before any weights are loaded."""
     draft = None if way is None or way in _WAYS else _draft_model(source, way)
     model = source.model(draft_head=way == "head")
     if way == "none":
-        return model, {}
+        return model, None
     # transformers' own loop for drafts samples other tokens, and refuses some models.
-    if not (verdict := xpu_ops.patch(model).decode):
-        if way is None:
-            return model, {}
+    if way and not (verdict := xpu_ops.patch(model).decode):
         raise ValueError(f"--draft needs the decode plan, and {source.name} is {verdict}")
     if draft:
-        return model, {"assistant_model": draft.model()}
-    if way != "head":  # for `prompt_lookup_num_tokens`, transformers 4 would make a KV cache without windows
-        set_standing_request(model, DraftRequest(MAX_DRAFTS, look_up=LookupDrafter))
-    return model, {}
+        return model, DraftRequest(MAX_DRAFTS, draft.model())
+    return model, DraftRequest(MAX_DRAFTS, look_up=None if way == "head" else LookupDrafter)
+
+
+def options_for(model: Any, request: DraftRequest | None) -> dict[str, Any]:
+    """Those of `generate`."""
+    if (
+        request and request.look_up
+    ):  # for `prompt_lookup_num_tokens`, transformers 4 would make a KV cache without windows
+        set_standing_request(model, request)
+    return {"assistant_model": request.assistant} if request and request.assistant else {}
 
 
 def _draft_model(source: ModelChoice, name: str) -> ModelChoice:

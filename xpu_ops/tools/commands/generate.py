@@ -42,7 +42,8 @@ def run(arguments: argparse.Namespace) -> None:
 
     from .streamer import AnswerStreamer
 
-    model, drafting = drafts.load(source, arguments.draft)
+    model, request = drafts.load(source, arguments.draft)
+    drafting = drafts.options_for(model, request)
     model, inputs = models.stop_at_eos(model, tokenizer), torch.tensor([ids], device=source.device)
     options = {"input_ids": inputs, "attention_mask": torch.ones_like(inputs), "pad_token_id": tokenizer.eos_token_id}
     options |= prompts.sampling(arguments) or {"do_sample": False}

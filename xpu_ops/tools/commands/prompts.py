@@ -53,8 +53,7 @@ def encode_chat(tokenizer: Any, messages: Messages) -> list[int]:
     try:
         return list(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"])
     except TemplateError as error:
-        cure = "; try without --system" if messages[0]["role"] == "system" else ""
-        raise ValueError(f"the model's chat template refuses these messages: {error}{cure}") from None
+        raise ValueError(f"the model's chat template refuses these messages: {error}") from None
 
 
 def context_length(config: Any) -> int:
