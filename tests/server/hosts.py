@@ -52,7 +52,7 @@ def wait_until(holds):
 class Scripted:
     """In place of a `Service`, it answers each job with the tokens of `text`, which its constraint must allow."""
 
-    context, slots = 1 << 16, 1
+    context, slots, is_healthy = 1 << 16, 1, True
 
     def __init__(self, tokenizer):
         self.tokenizer, self.ids, self.vocabulary = tokenizer, len(tokenizer), len(tokenizer)

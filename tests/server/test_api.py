@@ -138,6 +138,7 @@ def test_n_and_seeds(server):
         assert [choice.message.content for choice in stream.until_done().current_completion_snapshot.choices] == texts[
             0
         ]
+    assert len({chat(server, temperature=9, seed=-1, max_tokens=4).choices[0].message.content for _ in "ab"}) == 2
     for narrow in {"top_k": 1}, {"min_p": 1}, {"top_p": 0.001}:
         assert (
             chat(server, temperature=3, max_tokens=3, extra_body=narrow).choices[0].message.content == "The capital of"
@@ -168,6 +169,7 @@ def test_structured_outputs_through_the_helpers(server):
     assert isinstance(city := city.choices[0].message.parsed, City)
     with server.client.responses.stream(input=CAPITAL, text_format=City, **options) as stream:
         assert stream.get_final_response().output_parsed == city
+        assert openai.types.responses.Response.model_validate(stream.get_final_response().to_dict()).text.format.name
     assert chat(server, response_format={"type": "json_object"}, max_tokens=2).choices[0].message.content[0] == "{"
     constant = {"type": "json_schema", "json_schema": {"schema": {"const": "42"}}}
     assert complete(server, "It is", max_tokens=9, extra_body={"response_format": constant}).choices[0].text == '"42"'
@@ -188,7 +190,7 @@ def test_tools_with_a_template_that_has_none(server):
 
 def test_responses(server):
     options = {"model": NAME, "temperature": 0, "max_output_tokens": 3}
-    parts = [{"type": "input_text", "text": "What is the capital"}, {"type": "input_text", "text": "of France?"}]
+    parts = [{"type": "input_text", "text": "What is the capital of France?"}]
     for given in CAPITAL[0]["content"], CAPITAL, parts, [{"role": "user", "content": parts}]:
         response = server.client.responses.create(input=given, include=["message.output_text.logprobs"], **options)
         openai.types.responses.Response.model_validate(response.to_dict())

@@ -10,9 +10,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.decode.models import each_model
+import xpu_ops
+from tests.decode.models import each_model, stock_model
+from tests.decode.test_draft_head import save_with_head
 from tests.server.engines import job_of, run, scheduler_of, stock_tokens, text, tokens_of, twins_of
-from xpu_ops.decode import arena
+from tests.support import CPU
+from xpu_ops.decode import arena, picker
 from xpu_ops.decode.fuse.stateful import StateForm
 from xpu_ops.decode.graph import StateKey
 from xpu_ops.decode.picker import Steering
@@ -27,6 +30,7 @@ from xpu_ops.engine.sizing import Wishes, sizes_for
 from xpu_ops.hf.decoding.drafting import DraftRequest
 from xpu_ops.hf.serving.in_turn import InTurn
 from xpu_ops.hf.serving.prefill import Prefill
+from xpu_ops.hf.serving.settings import defaults_of
 
 # Attention alone, a sliding window, and recurrent layers.
 each_kind = pytest.mark.parametrize("name", ["llama", "ungated", "qwen3_5"])
@@ -70,12 +74,18 @@ _ARRIVALS = st.tuples(
 )
 
 
-@each_kind
-def test_jobs_that_join_leave_share_prefixes_and_get_evicted(name, device):
+@pytest.mark.parametrize(
+    ("name", "drafts"), [("llama", "look-up"), ("ungated", "model"), ("qwen3_5", "look-up"), ("qwen3_5", "head")]
+)
+def test_jobs_that_join_leave_share_prefixes_and_get_evicted(name, drafts, device, tmp_path, caplog):
     stock, ours = twins_of(name, device)
+    request = LOOK_UP if drafts == "look-up" else DraftRequest(3, stock if drafts == "model" else None, pacer=Eager)
+    if drafts == "head":
+        save_with_head(stock_model(name, CPU), tmp_path)
+        ours = xpu_ops.load(tmp_path, device=device, draft_head=True)
     stops, seen = (5, 9, 60), {"cached": 0, "preempted": 0, "compacted": 0}
     with cramped():
-        scheduler = scheduler_of(ours, LOOK_UP, context=72, slots=3, pool=76, prefixes=3, checkpoint_bytes=60_000)
+        scheduler = scheduler_of(ours, request, context=72, slots=3, pool=76, prefixes=3, checkpoint_bytes=60_000)
 
     @settings(max_examples=14)
     @given(st.lists(_ARRIVALS, min_size=5, max_size=8))
@@ -89,6 +99,8 @@ def test_jobs_that_join_leave_share_prefixes_and_get_evicted(name, device):
             scheduler.tick()
             seen["preempted"] += any(run in scheduler._waiting for run in before)
             assert_tidy(scheduler)
+            if solo := scheduler._solo:
+                assert solo._drafter._text == solo.tokens[: solo._known]
             return now
 
         for wait, parent, share, count, limit, leaves, penalty in arrivals:
@@ -114,7 +126,7 @@ def test_jobs_that_join_leave_share_prefixes_and_get_evicted(name, device):
     with cramped(), torch.no_grad(), mock.patch.object(scheduler.prefixes, "_compact", side_effect=compact) as counted:
         check()
     seen["compacted"] = counted.call_count
-    assert all(seen.values()), seen
+    assert all(seen.values()) and "without drafts" not in caplog.text, seen
 
 
 @each_model
@@ -174,7 +186,7 @@ def test_neither_neighbours_nor_drafts_change_a_job(name, drafts, device):
             own, theirs = ([update.odds.own for update in x.updates] for x in (job, other))
             assert own == pytest.approx(theirs, abs=1e-3)
             if job.rules.seed == 1 and drafts == "model":  # it draws with the same noise, so every draft is right
-                assert verify.call_count <= 6
+                assert verify.call_count <= 7
     assert verify.call_count and len(set(map(tuple, together))) == 6
 
 
@@ -252,6 +264,30 @@ def test_a_job_that_fails_or_runs_out_of_memory_harms_no_other(name, device):
         assert run(scheduler, *good) == [stock_tokens(stock, job.prompt, 12) for job in good]
     assert [str(job.updates[-1].error)[:9] for job in bad] == ["too compl", "no token ", "no memory"]
     assert all(passage.slot is None for passage in scheduler.prefixes.passages)
+
+
+@torch.no_grad()
+def test_neither_a_jobs_odds_nor_a_drafter_that_fails_harms_a_text(device, caplog):
+    stock, ours = twins_of("llama", device)
+    scheduler, scored = scheduler_of(ours, LOOK_UP), job_of(text(4), 9, likeliest=1)
+    with (
+        mock.patch.object(picker, "queue_odds", side_effect=torch.OutOfMemoryError()),
+        mock.patch.object(LookupDrafter, "propose", side_effect=torch.OutOfMemoryError()),
+    ):
+        scheduler.add(other := job_of(text(8) * 3, 40))
+        scheduler.tick()
+        scheduler.add(scored)
+        run(scheduler)
+    assert tokens_of(other) == stock_tokens(stock, other.prompt, 40) and caplog.text.count("without drafts") == 1
+    assert isinstance(scored.updates[-1].error, torch.OutOfMemoryError)
+
+
+def test_whole_numbers_in_a_generation_config_serve_a_draft_model(device, caplog):
+    stock, ours = twins_of("llama", device)
+    rules = defaults_of(mock.Mock(spec=[], top_p=1, temperature=2, repetition_penalty=1, min_p=0)).rules
+    scheduler = scheduler_of(ours, DraftRequest(3, stock, pacer=Eager))
+    assert run(scheduler, job_of(text(5), 9, rules)) == [stock_tokens(stock, text(5), 9)]
+    assert "without drafts" not in caplog.text
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ import xpu_ops
 from tests.hf.tiny import tiny_model
 from tests.server.families import byte_tokenizer, needs_parser
 from tests.server.hosts import NAME, Scripted, client_for, hosted, wait_until
+from xpu_ops.decode.picker import Picker
 from xpu_ops.engine.jobs import Job
 from xpu_ops.engine.runner import Runner
 from xpu_ops.engine.sizing import Wishes
@@ -109,6 +110,10 @@ BAD = [
     (COMPLETIONS, {"prompt": [1 << 70]}, "prompt"),
     (COMPLETIONS, {"prompt": ["a"] * 33, "n": 2}, "at most 64"),
     (COMPLETIONS, {"prompt": "a", "best_of": 3}, "best_of"),
+    (COMPLETIONS, {"prompt": "a" * 30_000, "echo": True, "logprobs": 20}, "at most 500000"),
+    (COMPLETIONS, {"prompt": "a" * 3_000_000}, "the prompt has more"),
+    (CHAT, {"messages": [{"role": "user", "content": "x" * 3_000_000}]}, "the prompt has more"),
+    (RESPONSES, {"input": "a", "tools": [{"type": "custom", "name": "f"}]}, "custom"),
     (RESPONSES, {"input": 3}, "input"),
     (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type"),
     (RESPONSES, {"input": "Hi", "previous_response_id": "resp_1"}, "previous_response_id"),
@@ -128,6 +133,7 @@ def test_a_bad_request_gets_400_and_its_cause(path, body, named, server):
         {"keep_alive": "5m", "store": True, "user": "x", "audio": None, "reasoning_effort": "low"},
         {"top_k": -1, "min_p": 0.1, "repetition_penalty": 1.1, "seed": 1 << 70, "temperature": 1e-9},
         settings(pad_token_id=0, transformers_version="5", typical_p=1.0, eos_token_id=999),
+        settings(eos_token_id=999_999, exponential_decay_length_penalty=[0, 1.5]),
         settings(typical_p=0.5, do_sample=True, suppress_tokens=[1, 999]),
         schema({"type": "array", "uniqueItems": True, "minItems": 5}),
     ],
@@ -157,11 +163,11 @@ def test_a_large_body_is_refused_and_below_that_nobody_waits_for_the_tokenizer(s
     assert server.http.post(COMPLETIONS, content=iter([b" " * (1 << 20)] * 4)).status_code == 413
     has_begun, may_end, encode = threading.Event(), threading.Event(), Encoder.encode
 
-    def slow(encoder, text, offset):
+    def slow(encoder, text, *rest):
         if len(text) > 1000:
             has_begun.set()
             assert may_end.wait(120)
-        return encode(encoder, text, offset)
+        return encode(encoder, text, *rest)
 
     with mock.patch.object(Encoder, "encode", slow), ThreadPoolExecutor(5) as pool:
         body = {"messages": [{"role": "user", "content": "x" * 200_000}]}
@@ -186,6 +192,28 @@ def test_a_full_queue_gets_503_and_a_waiting_stream_gets_comments(server):
             response = post(server, CHAT, HI | {"n": 5})
             assert response.status_code == 503 and str(app.MAX_QUEUE) in response.json()["error"]["message"]
     assert post(server, CHAT, HI).status_code == 200
+
+
+def test_requests_that_have_left_take_no_place_in_the_queue_of_generate(server):
+    in_turn = ENDLESS | settings(typical_p=0.5)
+    with opened(server, in_turn):
+        for _ in range(3):
+            wait_until(lambda: len(server.service) == 1)
+            with opened(server, in_turn | {"n": 64}):
+                wait_until(lambda: len(server.service) == 65)
+    wait_until(lambda: not len(server.service))
+
+
+def test_health_tells_of_a_device_that_is_lost(device):
+    with service_of(device, 16) as service, hosted(service, tokenizer()) as server:
+        for is_usable in True, False:
+            with (
+                mock.patch.object(Runner, "step", side_effect=RuntimeError("lost")),
+                mock.patch.object(Picker, "is_usable", return_value=is_usable),
+            ):
+                assert post(server, CHAT, HI).status_code == 500
+                wait_until(lambda: not len(service) and service.is_healthy == is_usable)  # noqa: B023
+            assert server.http.get("/health").status_code == (200 if is_usable else 503)
 
 
 def test_running_out_of_memory_is_an_error_of_the_request(server):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from typing import Literal
 
 import openai
@@ -30,14 +31,16 @@ class Edit(pydantic.BaseModel, extra="forbid"):
     count: int = pydantic.Field(ge=-9, le=999)
     force: bool
     mode: Literal["a", "bc"]
-    note: str | None = None
-    number: str
+    note: str | None = pydantic.Field(None, pattern="^[a-c]{2}$")
+    number: str = pydantic.Field(min_length=1, max_length=5)
     place: Place
     text: str
+    words: list[str] = []
 
 
 _EDIT = {"count": 3, "force": False, "mode": "bc", "number": "42", "place": {"floor": 2}}
 _EDIT["text"] = ' if a < b:\n    say("é, {x: 1} <b>")\n'
+_EDIT["words"] = ["a", "b"]
 TOOLS = [
     {"type": "function", "function": {"name": "edit", "description": "Edits.", "parameters": Edit.model_json_schema()}},
     {"type": "function", "function": {"name": "look-around"}},
@@ -171,9 +174,10 @@ def test_the_responses_api(family, server):
     assert prompt.index("if a < b") < prompt.index("All is well") and (_THOUGHT in prompt) == (family in _THINKING)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3.8", "llama3", "mistral", "granite3", "granite4"], scope="module")
 def test_the_grammar_lets_a_model_write_what_it_has_learnt(family, server):
-    server.service.text = written(family, calls_for(family))[1]
+    # Without the ids and Python's spellings that some templates put in for earlier turns.
+    server.service.text = re.sub(r'\[CALL_ID\]a+|, "id": "a+"', "", written(family, calls_for(family))[1])
+    server.service.text = server.service.text.replace("False", "false")
     strict = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
     for options in {"tool_choice": "required"}, {"tools": strict}:
         assert ask(server, **options)[0][2] == calls_for(family) and server.service.jobs[-1].constraint
@@ -191,6 +195,7 @@ def wander(family, seed, **fields):
     served = Served(NAME, Scripted(tokenizer), tokenizer)
     ((job, stream, answer),) = chat_exchange(served, ChatFields(messages=[USER], **fields)).orders
     ends, plan, parts = ["\n</parameter>\n", "</think>", '"', *tokenizer.get_added_vocab()], [], []
+    ends += ["<tool_call>", '{"type": "', '{"name":"', '[{"name": "rm"}]', '{"name": "rm"}']
     for _ in range(5000):
         allowed = allowed_by(job.constraint)
         if not plan or plan[0] not in allowed:
@@ -207,8 +212,15 @@ def wander(family, seed, **fields):
 @pytest.mark.parametrize("seed", range(3))
 def test_whatever_the_grammar_allows_is_what_was_asked_for(family, seed):
     named = {"type": "function", "function": {"name": "edit"}}
-    (call,) = (part for part in wander(family, seed, tools=TOOLS, tool_choice=named) if part[0] != REASONING)
+    (call,) = (part for part in wander(family, seed, tools=TOOLS, tool_choice=named) if isinstance(part, ToolCall))
     assert call.name == "edit" and Edit.model_validate_json(call.arguments, strict=True)
+    strict = [TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": True}}]
+    for part in (part for n in range(4) for part in wander(family, 4 * seed + n, tools=strict)):
+        assert not isinstance(part, ToolCall) or Edit.model_validate_json(part.arguments, strict=True)
+    parts = wander(family, seed, tools=TOOLS, tool_choice="none")
+    assert "<tool_call>" not in "".join(part[1] for part in parts if part[0] == CONTENT) or "<tool_call>" not in str(
+        ChatTemplate(tokenizer_of(family)).syntax
+    )
     schema = {"type": "json_schema", "json_schema": {"schema": Edit.model_json_schema(), "strict": True}}
     parts = wander(family, seed, response_format=schema)
     assert Edit.model_validate_json("".join(part[1] for part in parts if part[0] == CONTENT), strict=True)
@@ -220,6 +232,9 @@ def test_whatever_the_grammar_allows_is_what_was_asked_for(family, seed):
         ("llama3", '<|python_tag|>{"type": "function", "name": "look-around", "parameters": {}}', ""),
         ("gpt-oss", "<|channel|>commentary to=functions.look-around <|constrain|>json<|message|>{}", ""),
         ("qwen3", 'Let me see.\n\n<tool_call>\n{"name": "look-around"}\n</tool_call>\n', "Let me see."),
+        ("qwen3", '<tool_call>{"name": "look-around", "arguments": "{}", "x": "</tool_call>"}</tool_call>', ""),
+        ("qwen3.5", "<think>So.\n<tool_call>\n<function=look-around>\n</function>\n</tool_call>", ""),
+        ("mistral-nemo", '[TOOL_CALLS][{"name": "look-around", "arguments": {}}] Wait.', "Wait."),
         ("granite3", '<think>So.</think><response>Yes.</response><|tool_call|>[{"name": "look-around"}]', "Yes."),
     ],
 )
@@ -233,11 +248,56 @@ def test_other_ways_in_which_models_call(family, text, content):
         ("llama3", '{"name": "Ada", "parameters": {}}'),
         ("qwen3", 'So <tool_call>\n{"name": "edit", "arguments": {]\n</tool_call> it is. '),
         ("qwen3", "<tool_call>[1]</tool_call>"),
+        ("granite3", "Use <response>ok</response> as the body."),
         ("qwen3.5", "<tool_call>\n<function=edit>\n<parameter=text\n</function>\n</tool_call>"),
     ],
 )
 def test_what_only_looks_like_a_call_stays_text(family, text):
     assert parsed(ChatTemplate(tokenizer_of(family)), "", text) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "calls"),
+    [
+        (
+            "gemma4",
+            '<|tool_call>call:f{-i:true,a-b:[<|"|>{x:"<|"|>]}<tool_call|>',
+            [("f", {"-i": True, "a-b": ['{x:"']})],
+        ),
+        ("llama3", '{"name": "edit", "parameters": {}}; {"name": "edit", "parameters": {}}', [("edit", {})] * 2),
+        ("gpt-oss", "<|channel|>analysis to=container.exec code<|message|>{}", [("container.exec", {})]),
+    ],
+)
+def test_unusual_calls(family, text, calls):
+    assert parsed(ChatTemplate(tokenizer_of(family)), "", text) == ("", "", calls)
+
+
+def test_histories_that_strict_templates_refuse(family, server):
+    def said(role, text, **more):
+        return {"role": role, "content": text, **more}
+
+    functions = [{"name": "edit", "arguments": '{"text": "one"}'}, {"name": "edit", "arguments": '{"text": two'}]
+    calls = [{"id": f"call_{n}", "type": "function", "function": function} for n, function in enumerate(functions)]
+    results = [said("tool", f"result {n}", tool_call_id=f"call_{n}") for n in (1, 0)]
+    messages = [said("assistant", "greeting"), said("user", "first"), said("user", "second")]
+    messages += [said("assistant", None, tool_calls=calls), *results, said("user", "third"), said("assistant", "")]
+    server.service.text = written(family, content="Done.")[1]
+    ask(server, messages=[*messages, said("developer", "fourth"), USER])
+    prompt = server.tokenizer.decode(server.service.jobs[-1].prompt)
+    places = [
+        prompt.rindex(word) for word in ("greeting", "first", "second", "result 1", "result 0", "third", "fourth")
+    ]
+    assert (
+        places == sorted(places) and places[2] < prompt.rindex("one") and places[2] < prompt.rindex("two") < places[3]
+    )
+
+
+@pytest.mark.parametrize("family", ["qwen3"], scope="module")
+def test_a_namespace_of_tools(family, server):
+    server.service.text = written(family, calls_for(family)[:1])[1]
+    tools = [{"type": "web_search"}, {"type": "namespace", "name": "files", "tools": [TOOLS[0]["function"]]}]
+    call = server.client.responses.create(model=NAME, input="Hi", tools=tools).output[-1]
+    assert (call.name, call.namespace) == ("edit", "files")
 
 
 def test_a_stop_string_counts_in_the_content_alone():
@@ -279,6 +339,10 @@ def test_reasoning_effort(family, effort, shown):
         ({"type": "string", "pattern": "1"}, "1", "1"),
         ({"type": ["string", "null"]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "true", "true"),
+        ({"type": "string", "minLength": 1}, '"use strict"', '"use strict"'),
+        ({"enum": ["42", "43"]}, "42", "42"),
+        ({"allOf": [{"type": "string"}]}, "42", "42"),
+        ({"anyOf": [{"$ref": "#/properties/x"}] * 2000}, "1", 1),
         ({"type": "number"}, "NaN", "NaN"),
         ({"$ref": "#/properties/x"}, "[1]", [1]),
     ],

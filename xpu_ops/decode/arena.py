@@ -18,7 +18,7 @@ from .graph import StateKey
 
 _SLACK = 2 * MAX_TOKENS  # tokens that a window takes before it is moved back
 _LARGEST_BLOCK = 2 << 30  # bytes. Arc A-series refuses an allocation of 4 GiB.
-_LONGEST_MOVE = 512  # tokens that pass through a temporary, where a stretch overlaps its new place
+_LONGEST_MOVE = 128  # tokens that pass through a temporary, where a stretch overlaps its new place
 
 SavedState = list[Tensor]
 

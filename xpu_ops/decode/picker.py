@@ -123,8 +123,8 @@ class Picker:
             tally.counts[token] += 1
             self._write(slot, [token], tally.shifts(length, [token]))
 
-    def pick(self, logits: Tensor, picks: Sequence[Pick | None]) -> None:
-        """Queues the choice. A row with None, or past the last pick, is idle."""
+    def pick(self, logits: Tensor, picks: Sequence[Pick | None]) -> Exception | None:
+        """Queues the choice. A row with None, or with no pick, is idle. Gives the error if odds find no memory."""
         self._flush()
         records, targets, masks = [], [], 0
         for row in picks:
@@ -154,9 +154,23 @@ class Picker:
         logits = logits[: len(picks)]
         devices.launch("sample_each", logits, self._tables, self._scratch, self._results)
         self._odds = ()
-        if wanted := [row.likeliest for row in picks if row and row.likeliest is not None]:
-            self._odds = queue_odds(logits, self.tokens[self._send(targets, torch.int64)], max(wanted))
-        self._on_host.mark(None)
+        try:
+            if wanted := [row.likeliest for row in picks if row and row.likeliest is not None]:
+                self._odds = queue_odds(logits, self.tokens[self._send(targets, torch.int64)], max(wanted))
+        except (MemoryError, RuntimeError) as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            return error
+        finally:
+            self._on_host.mark(None)
+        return None
+
+    def is_usable(self) -> bool:
+        """Whether the device still answers."""
+        try:
+            return bool(self.tokens.tolist())
+        except RuntimeError:
+            return False
 
     def read(self) -> tuple[list[int], list[Odds]]:
         """Waits for the last choice alone. A row whose logits are not finite has -1. Odds are for all rows or none."""

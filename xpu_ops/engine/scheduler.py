@@ -59,6 +59,8 @@ class Scheduler:
         self._choice: _Choice | None = None
         self._solo: Solo | None = None
         self._is_oldests_turn = False
+        self.is_lost = False
+        """Whether the device has failed for good."""
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -78,9 +80,10 @@ class Scheduler:
             self._step()
         except Exception as error:  # in work that they share, after which no state can be trusted
             self._choice = None
-            for run in list(self._running) or [self._waiting.popleft() for _ in range(len(self._waiting))]:
+            for run in list(self._running) or [self._waiting.popleft() for _ in range(bool(self._waiting))]:
                 self._fail(run, error)
             self.prefixes.passages.clear()
+            self.is_lost = not self._picker.is_usable()
 
     def _drop_cancelled(self) -> None:
         if any(run.job.is_cancelled for run in self._waiting):
@@ -112,7 +115,10 @@ class Scheduler:
         capacity = min(length + room_after(length), run.end)
         if not (passage := self.prefixes.open(run.tokens, slot, capacity, not (job.scores_prompt and is_new))):
             return False
-        self._end_solo()
+        if self._solo and self._solo.observer:  # it cannot do without the steps that it would miss
+            self._end_solo()
+        elif self._solo:
+            self._solo.pause()
         self._waiting.remove(run)
         self._running.append(run)
         run.passage, run.slot, run.is_reading, run.marks = passage, slot, True, []
@@ -159,7 +165,11 @@ class Scheduler:
             self._choose(logits[-1:], [run], [])
 
     def _step(self) -> None:
-        solo = self._solo_for(self._running[0]) if self._running and not self._running[0].is_reading else None
+        solo = None
+        for run in self._running[:1]:
+            # Only a drafter that observes is made before the first token, which would wait for it.
+            has_begun = len(run.tokens) > len(run.job.prompt) or (self._drafts and self._drafts.observes)
+            solo = self._solo_for(run) if has_begun and not run.is_reading else None
         drafts: list[int] = []
         if solo and solo.count:
             run = self._running[0]
@@ -214,7 +224,9 @@ class Scheduler:
             for ahead, mask in enumerate(masks):
                 picks.append(Pick(run.slot, job.rules, len(run.tokens) + ahead, drafts[:ahead], mask, job.likeliest))
         if any(picks):
-            self._picker.pick(logits, picks)
+            if failure := self._picker.pick(logits, picks):
+                for run in [run for run in runs if run.slot >= 0 and run.job.likeliest is not None]:
+                    self._fail(run, failure)
             self._choice = _Choice([run if run.slot >= 0 else None for run in runs], drafts)
 
     def _collect(self) -> None:
@@ -231,8 +243,8 @@ class Scheduler:
                 if run.slot >= 0:
                     run.passage.read += ahead > 0
                     self._accept(run, tokens[row + ahead], odds[row + ahead] if odds else None)
-            if self._solo:
-                self._solo.add(tokens[:count], len(drafts))
+            if self._solo and self._solo.tokens is run.tokens and self._running == [run]:
+                self._solo.follow(len(drafts))
             if count > 1 and run.slot >= 0:
                 self._picker.tokens[run.slot].fill_(run.tokens[-1])
 
@@ -254,7 +266,11 @@ class Scheduler:
             self._leave(run)
 
     def _solo_for(self, run: _Run) -> Solo | None:
-        if self._solo is None and self._drafts and self._running == [run]:
+        """The last one is kept through a short request beside its own, as making one reads the whole text."""
+        if not self._drafts or self._running != [run]:
+            return None
+        if self._solo is None or self._solo.tokens is not run.tokens:
+            self._end_solo()
             self._solo = Solo(self._drafts, run.tokens, run.job.rules, self.sizes.drafts)
         return self._solo
 
@@ -274,7 +290,8 @@ class Scheduler:
         run.job.listener(Update(error=error))
 
     def _release(self, run: _Run) -> None:
-        self._end_solo()
+        if self._solo and self._solo.tokens is run.tokens:
+            self._end_solo()
         run.slot = -1
         if run in self._running:
             self._running.remove(run)

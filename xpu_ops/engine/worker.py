@@ -1,7 +1,6 @@
 """The thread that runs a backend's jobs."""
 
 import contextlib
-import queue
 import threading
 import weakref
 
@@ -17,44 +16,45 @@ class Closed(RuntimeError):
 class Worker:
     def __init__(self, backend: Backend, device: torch.device) -> None:
         self.backend, self._device = backend, device
-        self._inbox: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._inbox: list[Job] = []
         self._jobs: weakref.WeakSet[Job] = weakref.WeakSet()
-        self._lock, self._is_closed = threading.Lock(), False
-        self._thread = threading.Thread(target=self._run, name="xpu_ops engine", daemon=True)
-        self._thread.start()
+        self._changed, self._is_closed = threading.Condition(), False
+        self.thread = threading.Thread(target=self._run, name="xpu_ops engine", daemon=True)
+        self.thread.start()
 
     def __len__(self) -> int:
         """The jobs that run or wait."""
-        return len(self.backend) + self._inbox.qsize()
+        with self._changed:
+            return len(self.backend) + sum(not job.is_cancelled for job in self._inbox)
 
     def submit(self, job: Job) -> None:
-        with self._lock:
+        with self._changed:
             if self._is_closed:
                 raise Closed("the server is shutting down")
             self._jobs.add(job)
-            self._inbox.put(job)
+            self._inbox = [*(other for other in self._inbox if not other.is_cancelled), job]
+            self._changed.notify()
 
     def close(self) -> None:
-        """Ends each job with `Closed`. The step that has begun goes on: `join` waits for it."""
-        with self._lock:
+        """Ends each job with `Closed`. The thread ends after the step that has begun."""
+        with self._changed:
             self._is_closed, jobs = True, list(self._jobs)
+            self._changed.notify()
         for job in jobs:
             job.is_cancelled = True
             job.listener(Update(error=Closed("the server is shutting down")))
-        self._inbox.put(None)
-
-    def join(self) -> None:
-        self._thread.join()
 
     @torch.no_grad()
     def _run(self) -> None:
         is_gpu = self._device.type != "cpu"
         with torch.get_device_module(self._device).device(self._device) if is_gpu else contextlib.nullcontext():
-            while len(self.backend) or not self._is_closed:
-                while not self._inbox.empty() or not (len(self.backend) or self._is_closed):
-                    self._take()
+            while self._has_work():
                 self.backend.tick()
 
-    def _take(self) -> None:
-        if job := self._inbox.get():
-            self.backend.add(job)
+    def _has_work(self) -> bool:
+        """Waits for some."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._inbox or len(self.backend) or self._is_closed)
+            while self._inbox:
+                self.backend.add(self._inbox.pop(0))
+            return not self._is_closed

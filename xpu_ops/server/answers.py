@@ -5,9 +5,10 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from .arguments import typed
+from .arguments import gemma_as_json, json_values, typed
 from .detokenizing import StopStrings
 from .errors import RequestError
+from .syntaxes import Syntax
 from .templates import ChatTemplate
 
 CONTENT, REASONING = "content", "reasoning_content"
@@ -44,6 +45,7 @@ class Answer:
         self._syntax = template.syntax if template else None
         self._parts: list[Part] = []
         self._body = ""  # of the call that is being written
+        self._last = ""  # characters, which tell whether the end of the answer has closed that
         self._spaces = {CONTENT: "", REASONING: ""}  # held back, as a tag may follow
         self._strips = {CONTENT: False, REASONING: True}  # whether white space is dropped until some text comes
         self.calls, self.is_parsed = 0, self._parser is not None
@@ -72,6 +74,7 @@ class Answer:
         return self._parts
 
     def _parse(self, text: str | None) -> None:
+        self._last = (self._last + (text or ""))[-32:]
         try:
             events = self._parser.finalize()[1] if text is None else self._parser.feed(text)
         except (ValueError, RecursionError):  # a call that is not well formed, after which the parser is of no use
@@ -92,33 +95,44 @@ class Answer:
                 self._close_call(event["value"], field == "calls", text is not None)
 
     def _close_call(self, value: Any, is_ours: bool, is_closed: bool) -> None:
-        body, self._body, syntax = self._body, "", self._syntax
-        found = value
+        text, self._body, syntax = self._body, "", self._syntax
+        found, rest = value if isinstance(value, list) else [value], ""
         if is_ours and syntax:
-            found = {"name": value["name"], "arguments": value["body"]} if "name" in value else value["body"]
-            if syntax.arguments == "xml":
-                is_whole = "</function>" in body and (value["body"] or "<parameter=" not in body)
-                found["arguments"] = typed(value["body"], self._expected.tools.get(value["name"])) if is_whole else None
+            found, rest = self._read(syntax, value, text)
             opening = value["opening"] if syntax.follows_text else ""
-            body = opening + body + (syntax.closes if is_closed and syntax.closes and not syntax.answer else "")
-        calls = [self._call_of(each) for each in (found if isinstance(found, list) else [found])]
+            closing = "" if syntax.answer else syntax.closes or ""
+            is_closed = is_closed or (self._last.endswith(closing) and not text.endswith(closing))
+            text = opening + text + closing * is_closed
+        calls = list(map(self._call_of, found))
         if not calls or not all(calls):
-            return self._write(CONTENT, body)
-        if rest := self._stops.flush():
-            self._emit(CONTENT, rest)
+            return self._write(CONTENT, text)
+        if held := self._stops.flush():
+            self._emit(CONTENT, held)
         for call in filter(None, calls[: 1 if self._expected.has_one_call else None]):
             self._parts.append(call)
             self.calls += 1
         self._spaces[CONTENT], self._strips[CONTENT] = "", True
+        self._write(CONTENT, rest.strip().removeprefix("</tool_call>"))
+
+    def _read(self, syntax: Syntax, value: dict[str, Any], text: str) -> tuple[list[Any], str]:
+        """What may be calls, and any text after them."""
+        name, body = value.get("name"), value["body"]
+        if syntax.arguments == "xml":
+            is_whole = "</function>" in text and (body or "<parameter=" not in text)
+            arguments = typed(body, self._expected.tools.get(name or ""), self._expected.has_grammar)
+            return [{"name": name, "arguments": arguments}] if is_whole else [], ""
+        values, rest = json_values(gemma_as_json(body) if syntax.arguments == "gemma" else body)
+        return values if name is None else [{"name": name, "arguments": each} for each in values], rest
 
     def _call_of(self, found: Any) -> ToolCall | None:
         if isinstance(found, dict) and isinstance(found.get("function"), dict):
             found = found["function"]
         if not isinstance(found, dict) or not isinstance(name := found.get("name"), str):
             return None
-        # Where a call has no tag, an answer in JSON may have a name too.
-        is_bare = self._syntax is not None and self._syntax.trigger.startswith("{")
+        is_bare = self._syntax is not None and self._syntax.is_bare
         arguments = found.get("arguments", found.get("parameters", None if is_bare else {}))
+        if isinstance(arguments, str):
+            arguments = next(iter(json_values(arguments)[0]), None)
         if not isinstance(arguments, dict) or (is_bare and name not in self._expected.tools):
             return None
         text = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
@@ -155,5 +169,5 @@ def _parser_for(template: ChatTemplate, prompt: str, expected: Expected) -> Any:
         return tokenizer.get_response_parser(prefix=prompt, tools=tools)
     if not (expected.tools or template.thinks):
         return None
-    fields = syntax.response_template(bool(expected.tools), template.thinks)
+    fields = syntax.response_template(bool(expected.tools), template.thinks, expected.has_grammar)
     return tokenizer.get_response_parser(fields, prefix=syntax.thinking[0] if is_thinking(template, prompt) else "")

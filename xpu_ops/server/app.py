@@ -27,7 +27,7 @@ from .transport import Reply, Writer, error_response, refusal_of
 
 MAX_BODY_BYTES = 3 << 20
 MAX_QUEUE = 128  # answers that wait for a slot
-_LARGE_BODY = 128 << 10  # bytes. Such requests take turns at the tokenizer, on a thread that no small one needs.
+_LARGE_BODY = 128 << 10  # bytes. Such requests take turns at the tokenizer, on threads that no small one needs.
 _BODY_SECONDS = 60
 _WRITERS: dict[str, Callable[[Served, bytes], Writer]] = {
     "/v1/chat/completions": ChatWriter,
@@ -45,6 +45,8 @@ def make_app(served: Served, key: str | None, origins: Sequence[str]) -> FastAPI
 
     @app.get("/health")
     async def health() -> dict[str, str]:
+        if not served.service.is_healthy:
+            raise HTTPException(503, "the device or the engine has failed: restart the server")
         return {"status": "ok"}
 
     @app.options("/v1/models")
@@ -102,7 +104,7 @@ class _Desk:
 
     def __init__(self, served: Served) -> None:
         self._served, self._open, self._most = served, 0, served.service.slots + MAX_QUEUE
-        self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(1)
+        self._small, self._large = ThreadPoolExecutor(4), ThreadPoolExecutor(2)
 
     @functools.cached_property
     def _courier(self) -> Courier:

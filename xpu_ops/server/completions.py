@@ -1,19 +1,21 @@
 """/v1/completions."""
 
+import functools
 from collections.abc import AsyncIterator
 from typing import Any
 
 from ..decode.picker import Odds
 from .answers import Answer, Expected
-from .chats import ChoicesWriter
+from .choices import ChoicesWriter
 from .detokenizing import TextStream
 from .errors import RequestError
 from .exchange import Exchange, Piece
-from .grammars import Allowed
+from .lark import Allowed
 from .orders import Options, Order, Served, orders_for, schema_of, stops_of
 from .schemas import MAX_CHOICES, CompletionFields, read_body
 from .templates import Prompt
 
+MAX_ECHOED = 500_000
 _KIND, _DEFAULT_LIMIT = "text_completion", 1024  # a base model may never end by itself
 # For filling in the middle: the tokens before the prefix, the suffix and the middle, and those that end it.
 _INFILLS = [[f"{a}fim_{part}{b}" for part in ("prefix", "suffix", "middle")] for a, b in (("<|", "|>"), ("<", ">"))]
@@ -50,6 +52,9 @@ class CompletionWriter(ChoicesWriter):
                 return TextStream(served.detokenizer, ids), Answer(Expected(stops_of(fields)))
 
             orders += orders_for(served, fields, Prompt(ids, ""), options, reader)
+        count = sum(len(order.job.prompt) for order in orders) * (1 + (fields.logprobs or 0))
+        if options.scores_prompt and count > MAX_ECHOED:
+            raise RequestError("echo", f"expected at most {MAX_ECHOED} logprobs of prompts in all, got {count}")
         super().__init__(Exchange(served, orders, fields.n), fields, "cmpl")
         self._n, self._suffix = fields.n, "" if infill else fields.suffix
         self._echoes = [given if isinstance(given, str) else served.tokenizer.decode(given) for given in self._prompts]
@@ -57,15 +62,16 @@ class CompletionWriter(ChoicesWriter):
         self._offsets = [0 if fields.echo else len(self._echoes[choice // fields.n]) for choice in range(len(orders))]
 
     async def whole(self) -> dict[str, Any]:
-        return self._response(_KIND, list(map(self._choice, await self._joined())))
+        pieces = await self._joined()
+        return self._response(_KIND, await self.exchange.aside(lambda: list(map(self._choice, pieces))))
 
     async def events(self) -> AsyncIterator[dict[str, Any]]:
         unfinished = set(range(len(self._offsets)))
         async for piece in self.exchange.pieces():
-            if piece.finish:
-                yield self._last_chunk(_KIND, self._choice(piece), unfinished)
-            elif piece.parts or piece.scored:
-                yield self._chunk(_KIND, self._choice(piece))
+            if piece.finish or piece.parts or piece.scored:
+                write = functools.partial(self._choice, piece)
+                choice = await self.exchange.aside(write) if piece.choice in self._unechoed else write()
+                yield self._last_chunk(_KIND, choice, unfinished) if piece.finish else self._chunk(_KIND, choice)
         if self._has_usage:
             yield self._response(_KIND, [])
 
@@ -104,8 +110,8 @@ def _spelling(logprob: dict[str, Any]) -> str:
 
 
 def _encode(served: Served, text: str, adds_special: bool) -> list[int]:
-    encoded = served.tokenizer([text], add_special_tokens=adds_special, return_attention_mask=False, verbose=False)
-    return list(encoded["input_ids"][0])
+    served.template.encoder.check_length("prompt", [text], served.service.context)
+    return served.template.encoder.plainly([text], adds_special)[0]
 
 
 def _prompts(fields: CompletionFields) -> list[str | list[int]]:

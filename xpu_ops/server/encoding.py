@@ -6,12 +6,16 @@ import re
 import threading
 from array import array
 from collections import OrderedDict, defaultdict
+from collections.abc import Sequence
 from typing import Any
+
+from .errors import too_long
 
 # A noncharacter. Inside the name of a special token it keeps the tokenizer from seeing one, and is then dropped.
 _BREAK = "\ufdd0"
 _MOST_REMEMBERED = 8 << 20  # characters
 _ENTRY_COST = 256  # what an entry takes beside its text, in characters
+_SLICE, _CHARACTERS_A_TOKEN, _TOKENS_OF_A_CUT = 1 << 16, 4, 64  # a cut adds far fewer
 
 
 class Encoder:
@@ -43,15 +47,30 @@ class Encoder:
                 text = text.replace(name, name[0] + _BREAK + name[1:])
         return text
 
-    def encode(self, text: str, offset: int = 0) -> tuple[list[int], int]:
+    def check_length(self, field: str, texts: Sequence[str], context: int) -> None:
+        """Refuses texts that are far too long without tokenizing them whole, which takes 200 times their size."""
+        if sum(map(len, texts)) > max(_SLICE, _CHARACTERS_A_TOKEN * context):
+            text, count = "".join(texts), 0
+            for first in range(0, len(text), _SLICE):
+                count += len(self.plainly([text[first : first + _SLICE]])[0]) - _TOKENS_OF_A_CUT
+                if count > context:
+                    raise too_long(field, context, "more")
+
+    def plainly(self, texts: list[str], adds_special: bool = False) -> list[list[int]]:
+        """As the tokenizer does, which lets other threads run meanwhile only if it gets a list."""
+        encoded = self._tokenizer(texts, add_special_tokens=adds_special, return_attention_mask=False, verbose=False)
+        return list(encoded["input_ids"])
+
+    def encode(self, text: str, offset: int = 0, context: int | None = None) -> tuple[list[int], int]:
         """The tokens, and how many of them come before the part that holds the character at `offset`."""
         parts = [part for part in self._cut.split(text) if part] if self._cut else [text]
         with self._lock:
             tokens = {part: self._known[part] for part in parts if part in self._known}
         new = [part for part in dict.fromkeys(parts) if part not in tokens]
+        if context:
+            self.check_length("messages", new, context)
         if plain := [part for part in new if _BREAK not in part or not self._special]:
-            encoded = self._tokenizer(plain, add_special_tokens=False, return_attention_mask=False, verbose=False)
-            tokens |= {part: array("i", ids) for part, ids in zip(plain, encoded["input_ids"], strict=True)}
+            tokens |= {part: array("i", ids) for part, ids in zip(plain, self.plainly(plain), strict=True)}
         if marked := [part for part in new if part not in tokens]:
             encodings = self._spelling.encode_batch_fast(marked, add_special_tokens=False)
             tokens |= {part: array("i", encoding.ids) for part, encoding in zip(marked, encodings, strict=True)}

@@ -13,3 +13,9 @@ class RequestError(ValueError):
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": self.field, "code": self.code}}
+
+
+def too_long(field: str, context: int, length: str) -> RequestError:
+    """In the words that clients look for, to shorten a conversation."""
+    problem = f"this model's maximum context length is {context} tokens, and the prompt has {length}"
+    return RequestError(field, problem, code="context_length_exceeded")

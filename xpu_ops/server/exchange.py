@@ -4,14 +4,15 @@ import asyncio
 import contextlib
 import functools
 from collections import deque
-from collections.abc import AsyncIterator
-from typing import Any, NamedTuple
+from collections.abc import AsyncIterator, Callable
+from typing import Any, NamedTuple, TypeVar
 
 from ..decode.picker import Odds
 from ..engine.jobs import Update
 from .answers import Part
 from .orders import Order, Served
 
+Result = TypeVar("Result")
 _LEAST_LOGPROB = -9999.0  # as OpenAI writes an impossible token's: JSON has no infinity
 
 
@@ -53,6 +54,11 @@ class Exchange:
         self.served, self.orders, self._n = served, orders, n
         self._inbox: asyncio.Queue[tuple[int, Update]] = asyncio.Queue()
         self._tokens = self._reasoning = 0
+        self.is_scored = orders[0].job.likeliest is not None
+
+    async def aside(self, work: Callable[[], Result]) -> Result:
+        """Writing out many logprobs takes seconds, in which the loop must serve the other streams."""
+        return await asyncio.to_thread(work) if self.is_scored else work()
 
     def start(self, courier: Courier) -> None:
         for choice, order in enumerate(self.orders):

@@ -13,8 +13,9 @@ from ..hf.serving.service import Service
 from ..hf.serving.settings import generate_only
 from .answers import Answer
 from .detokenizing import Detokenizer, TextStream
-from .errors import RequestError
-from .grammars import Grammar, Grammars, Schema
+from .errors import RequestError, too_long
+from .grammars import Grammar, Grammars
+from .lark import Schema
 from .schemas import CommonFields, GenerationFields, ResponseFormat
 from .templates import ChatTemplate, Prompt
 
@@ -76,8 +77,7 @@ def orders_for(
     limits = options.limit, config.max_new_tokens, config.max_length and max(config.max_length - length, 0)
     limit = next((limit for limit in limits if limit is not None), options.default_limit)
     if length + (limit != 0) > service.context:
-        problem = f"this model's maximum context length is {service.context} tokens, and the prompt has {length}"
-        raise RequestError(options.field, problem, code="context_length_exceeded")
+        raise too_long(options.field, service.context, str(length))
     for name, ids in (options.field, prompt.ids), ("logit_bias", fields.logit_bias):
         if ids and not 0 <= min(ids) <= max(ids) < (count := service.ids):
             odd = next(token for token in ids if not 0 <= token < count)
@@ -91,7 +91,7 @@ def orders_for(
     if "num_beams" in settings and (options.grammar or options.likeliest is not None or any(steering[1:])):
         raise RequestError("generation_config", "beam search takes no schema, forced tool, logprobs or penalty")
     limit = service.context - length if limit < 0 else min(limit, service.context - length)
-    seed, orders = secrets.randbits(63) if fields.seed is None else fields.seed, []
+    seed, orders = secrets.randbits(63) if fields.seed is None or fields.seed == -1 else fields.seed, []
     for number in range(fields.n):
         job = Job(
             prompt.ids,
@@ -139,7 +139,7 @@ def _rules(served: Served, fields: CommonFields, config: GenerationFields, optio
     least = given("min_new_tokens", defaults.least_tokens)
     return Rules(
         penalty=given("repetition_penalty", own.penalty),
-        stops=stops,
+        stops=tuple(stop for stop in stops if stop < served.service.ids),
         least_length=0 if options.grammar else max(least and length + least, given("min_length", own.least_length)),
         temperature=temperature if draws else 1.0,
         top_k=min(max(given("top_k", own.top_k), 0), served.service.vocabulary),

@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from .answers import CONTENT, REASONING, Part, ToolCall
-from .chats import chat_exchange
+from .conversations import chat_exchange
 from .errors import RequestError
 from .orders import Served
 from .schemas import (
     MAX_MESSAGES,
+    MAX_TOOLS,
     CallFields,
     ChatFields,
     CommonFields,
@@ -30,7 +31,10 @@ _PART_TYPES = {CONTENT: "output_text", REASONING: "reasoning_text"}
 class ResponseWriter:
     def __init__(self, served: Served, body: bytes) -> None:
         fields = read_body(ResponseFields, body)
-        self.exchange, self.streams = chat_exchange(served, _as_chat(fields), "input"), fields.stream
+        functions = list(_functions(fields.tools, "tools"))
+        self._namespaces = {function.name: {"namespace": space} for function, space in functions if space}
+        chat = _as_chat(fields, [function for function, _ in functions])
+        self.exchange, self.streams = chat_exchange(served, chat, "input"), fields.stream
         self._output: list[dict[str, Any]] = []
         repeated = "instructions max_output_tokens metadata parallel_tool_calls temperature tool_choice tools top_p"
         self._response: dict[str, Any] = {
@@ -89,7 +93,8 @@ class ResponseWriter:
     def _add(self, part: Part) -> Iterator[Event]:
         if isinstance(part, ToolCall):
             yield from self._close("completed")
-            yield self._begin("fc", type="function_call", call_id=part.id, name=part.name, arguments="")
+            names = {"call_id": part.id, "name": part.name, **self._namespaces.get(part.name, {})}
+            yield self._begin("fc", type="function_call", **names, arguments="")
             yield self._item_event("function_call_arguments.delta", delta=part.arguments)
             yield self._item_event("function_call_arguments.done", name=part.name, arguments=part.arguments)
             yield self._finish("completed", arguments=part.arguments)
@@ -140,13 +145,21 @@ class ResponseWriter:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **values}
 
 
-def _as_chat(fields: ResponseFields) -> ChatFields:
-    """A tool that is no function, such as a web search, would be the server's to run, and is left out."""
-    functions = [
-        validated(FunctionFields, tool.get("function", tool), "tools", number)
-        for number, tool in enumerate(fields.tools)
-        if tool.get("type", "function") == "function"
-    ]
+def _functions(tools: Any, *path: str | int, namespace: str = "") -> Iterator[tuple[FunctionFields, str]]:
+    """Each with its namespace. A tool such as a web search would be the server's to run, and is left out."""
+    for number, tool in enumerate(tools if isinstance(tools, list) else [tools]):
+        kind = tool.get("type", "function") if isinstance(tool, dict) else None
+        if kind == "namespace" and not namespace:
+            yield from _functions(tool.get("tools", []), *path, number, namespace=str(tool.get("name")))
+        elif kind == "custom":
+            raise RequestError("tools", "this server does not support custom tools: give them as functions")
+        elif kind in ("function", None):
+            yield validated(FunctionFields, tool.get("function", tool) if kind else tool, *path, number), namespace
+
+
+def _as_chat(fields: ResponseFields, functions: list[FunctionFields]) -> ChatFields:
+    if len(functions) > MAX_TOOLS:
+        raise RequestError("tools", f"expected at most {MAX_TOOLS} functions, got {len(functions)}")
     shared = {*CommonFields.model_fields, "tool_choice", "parallel_tool_calls", "top_logprobs", "chat_template_kwargs"}
     values: dict[str, Any] = {name: getattr(fields, name) for name in shared} | {
         "messages": _messages(fields),

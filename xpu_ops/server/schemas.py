@@ -1,5 +1,6 @@
 """The requests' fields, and reading a body into them. A field that is not listed is passed over."""
 
+import contextlib
 import json
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -24,7 +25,7 @@ def joined_text(content: Any) -> Any:
         if kind not in _TEXT_PARTS or not isinstance(text := part.get("text", part.get("refusal")), str):
             raise ValueError(f"expected parts of text, got {str(kind)[:40]}: this server takes text alone")
         texts.append(text)
-    return " ".join(texts)
+    return "\n".join(texts)
 
 
 def _listed(value: Any) -> Any:
@@ -33,6 +34,15 @@ def _listed(value: Any) -> Any:
 
 def _json_object(value: Any) -> Any:
     return json.loads(value or "{}") if isinstance(value, str) else value
+
+
+def _arguments(value: Any) -> Any:
+    """A model may have written an earlier call badly, and templates need an object."""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(parsed := _json_object(value), dict):
+            json.dumps(parsed, ensure_ascii=False).encode()  # raises for half of a surrogate pair
+            return parsed
+    return {"invalid_json": value}
 
 
 Content = Annotated[str, BeforeValidator(joined_text)]
@@ -87,6 +97,7 @@ class StreamOptions(Fields):
 
 
 class JsonSchemaFormat(Fields):
+    name: str | None = None
     schema_: dict[str, Any] = Field(default={}, alias="schema")
     strict: bool = False
 
@@ -112,7 +123,7 @@ class ToolFields(Fields):
 
 class CalledFunction(Fields):
     name: str
-    arguments: Annotated[dict[str, Any], BeforeValidator(_json_object)] = {}
+    arguments: Annotated[dict[str, Any], BeforeValidator(_arguments)] = {}
 
 
 class CallFields(Fields):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 NAME, ARGUMENTS = "\1", "\2"  # in `Syntax.call`
 GEMMA_QUOTE = '<|"|>'
 _TOOL = r"(?P<name>[\w.:\-]+?)"
-_JSON = {"content": "json", "content_args": {"allow_non_json": True}}
+_TEXT: dict[str, Any] = {"content_args": {"strip": False}}
 _JSON_CALL = f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}'
 
 
@@ -26,9 +26,13 @@ class Syntax(NamedTuple):
     """None if an answer has only one call."""
     lead: str = ""
     closing: str = ""
-    body: Mapping[str, Any] = _JSON
+    body: Mapping[str, Any] = _TEXT
     arguments: str = "json"
     """Or "xml", with a tag for each, or "gemma", which is JSON with bare keys and other quotes."""
+    other_forms: tuple[tuple[str, str], ...] = ()
+    """Further triggers that its models write, each with its `call`."""
+    preamble: str = ""
+    """Comes before a text that announces a call, and that ends as reasoning does."""
     follows_text: bool = True
     """Whether calls may come after some text."""
     thinking: tuple[str, str] = ("<think>", "</think>")
@@ -50,25 +54,33 @@ class Syntax(NamedTuple):
         ]
         return self.trigger + self.lead + (self.between or f"\n{self.trigger}").join(texts) + self.closing
 
+    @property
+    def is_bare(self) -> bool:
+        """Whether a call is JSON with no tag, as an ordinary answer may be too."""
+        return self.trigger.startswith("{")
+
     def mentions(self, token: str) -> bool:
         parts = self.trigger, self.call, self.answer, *self.thinking, *self.tokens
         return any(token in part for part in parts)
 
-    def response_template(self, reads_calls: bool, thinks: bool) -> dict[str, Any]:
-        text = {"content_args": {"strip": False}}
-        fields: dict[str, Any] = {} if self.answer else {"content": text}
+    def response_template(self, reads_calls: bool, thinks: bool, has_grammar: bool) -> dict[str, Any]:
+        fields: dict[str, Any] = {} if self.answer else {"content": _TEXT}
         if thinks:  # only at the start: a later tag is part of the text, as in an answer about such tags
             start = "" if self.answer else r"\A\s*"
-            fields["thinking"] = text | {"open_pattern": start + re.escape(self.thinking[0])}
-            fields["thinking"]["close"] = "<|end|>" if self.answer else self.thinking[1]
+            end = {"close": "<|end|>" if self.answer else self.thinking[1]}
+            if reads_calls and self.arguments == "xml" and not has_grammar:  # these models may forget the closing tag
+                end = {"close_pattern": rf"{re.escape(self.thinking[1])}|(?=<tool_call>\s*<function=)"}
+            fields["thinking"] = _TEXT | {"open_pattern": start + re.escape(self.thinking[0]), **end}
         if reads_calls:
             end = {"close": self.closes} if self.closes else {}
+            if self.closes and self.arguments == "json" and not self.answer:  # a string in the call may hold the tag
+                end = {"close_pattern": rf"(?<=[}}\]]\s*){re.escape(self.closes)}"}
             if not self.closes and self.between == self.trigger:
                 end = {"close_pattern": f"(?={re.escape(self.trigger)})"}
             named = {"name": "{name}"} if "<name>" in self.opens else {}
             value = {"opening": "{opening}", "body": "{content}", **named}
             fields["calls"] = {"open_pattern": f"(?P<opening>{self.opens})", **end, **self.body, "transform": value}
-        return {"start_anchor_pattern": r"\A", "fields": fields | {n: text | f for n, f in self.other_fields.items()}}
+        return {"start_anchor_pattern": r"\A", "fields": fields | {n: _TEXT | f for n, f in self.other_fields.items()}}
 
 
 HERMES = Syntax(
@@ -82,6 +94,12 @@ HERMES = Syntax(
 _LISTED = HERMES._replace(lead="[", call=_JSON_CALL, between=", ", closing="]", closes=None)
 _MISTRAL = {"trigger": "[TOOL_CALLS]", "thinking": ("[THINK]", "[/THINK]"), "has_short_ids": True}
 _CHANNEL, _MESSAGE = r"<\|channel\|>", r"(?: ?<\|constrain\|> ?\w+| json| code)?<\|message\|>"
+_RECIPIENT = rf" to=(?:functions\.)?+{_TOOL}"
+_LLAMA_CALL = f'{NAME}", "parameters": {ARGUMENTS}}}'
+_LLAMA_STARTS = [
+    tag + start for tag in ("", "<|python_tag|>") for start in ('{"name": "', '{"type": "function", "name": "')
+]
+BARE_CALL = r'\{\s*"(?:name|type)"\s*:'  # how one starts that has no tag
 _PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>|\Z))"
 
 # The first whose signs a template has is its own.
@@ -90,7 +108,9 @@ _SYNTAXES = (
         signs=("<|channel|>", "<|message|>"),
         trigger="<|channel|>commentary to=functions.",
         call=f"{NAME} <|constrain|>json<|message|>{ARGUMENTS}",
-        opens=rf"(?: to=functions\.{_TOOL}{_CHANNEL}\w+|{_CHANNEL}\w+ to=functions\.{_TOOL}){_MESSAGE}",
+        other_forms=((" to=functions.", f"{NAME}<|channel|>commentary json<|message|>{ARGUMENTS}"),),
+        preamble="<|channel|>commentary<|message|>",
+        opens=rf"(?:{_RECIPIENT}{_CHANNEL}\w+|{_CHANNEL}\w+{_RECIPIENT}){_MESSAGE}",
         closes="<|end|>",
         follows_text=False,
         thinking=("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
@@ -105,10 +125,6 @@ _SYNTAXES = (
         between="<|tool_call>",
         opens=rf"<\|tool_call>call:{_TOOL}(?=\{{)",
         closes="<tool_call|>",
-        body={
-            "content": "json",
-            "content_args": {"allow_non_json": True, "unquoted_keys": True, "string_delims": [[GEMMA_QUOTE] * 2]},
-        },
         arguments="gemma",
         thinking=("<|channel>thought", "<channel|>"),
         ends=("<|tool_response>",),
@@ -136,13 +152,20 @@ _SYNTAXES = (
         signs=("<|start_of_role|>",),
         trigger="<|tool_call|>",
         opens=r"<\|tool_call\|>|<tool_call>",
-        other_fields={"response": {"open": "<response>", "close": "</response>"}},
+        other_forms=(("<tool_call>", _JSON_CALL),),
+        other_fields={
+            "response": {
+                "open_pattern": r"(?:\A|(?<=</think>))\s*<response>",
+                "close_pattern": r"</response>\s*(?=\Z|<\|?tool_call)",
+            }
+        },
     ),
     Syntax(  # Llama 3
         signs=("<|start_header_id|>", "ipython"),
-        trigger='{"name": "',
-        call=f'{NAME}", "parameters": {ARGUMENTS}}}',
-        opens=r'\A\s*(?:<\|python_tag\|>\s*)?(?=\{\s*"(?:name|type)"\s*:)',
+        trigger=_LLAMA_STARTS[0],
+        call=_LLAMA_CALL,
+        other_forms=tuple((start, _LLAMA_CALL) for start in _LLAMA_STARTS[1:]),
+        opens=rf"\A\s*(?:<\|python_tag\|>\s*)?(?={BARE_CALL})",
         closes=None,
         follows_text=False,
         ends=("<|eom_id|>",),

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from .encoding import Encoder
 from .errors import RequestError
+from .histories import Message, alternating, one_call_a_turn
 from .syntaxes import HERMES, syntax_of
 
-Message = dict[str, Any]
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _OPEN_ARGUMENTS = {"add_generation_prompt", "continue_final_message", "documents"}  # of `apply_chat_template`
 _USER: Message = {"role": "user", "content": "Hi"}
@@ -37,14 +37,18 @@ class ChatTemplate:
         self.is_known, self.syntax = known is not None, known or HERMES
         self.thinks = any(tag in self._source for tag in (self.syntax.thinking[0], "</think>"))
         self.has_switch = any(name in self._source for name in ("enable_thinking", "reasoning_effort", "if thinking"))
-        self._encoder = Encoder(tokenizer, self._try([_USER, {"role": "assistant", "content": "Hi"}, _USER]))
+        self.encoder = Encoder(tokenizer, self._try([_USER, {"role": "assistant", "content": "Hi"}, _USER]))
         parameters = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*parameters, "messages", "conversations"} - _OPEN_ARGUMENTS
 
     def prompt(
-        self, messages: Sequence[Message], tools: Sequence[Any] = (), variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] = (),
+        variables: Mapping[str, Any] | None = None,
+        context: int | None = None,
     ) -> Prompt:
-        """`variables` go to the template. Raises `RequestError`."""
+        """`variables` go to the template. Raises `RequestError`, also for a text far longer than `context`."""
         if not self._source:
             raise RequestError("messages", "the model has no chat template: use /v1/completions")
         variables = dict(variables or {})
@@ -52,12 +56,18 @@ class ChatTemplate:
             raise RequestError("chat_template_kwargs", f"{min(reserved)} is no variable of a template")
         variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
         adapted = self._adapted(messages, tools)
+        if any(len(message.get("tool_calls", ())) > 1 for message in adapted) and self._calls_shown == 1:
+            adapted = one_call_a_turn(adapted)
+        shown = tools if tools and self._shows_tools else ()
         try:
-            text = self._render(adapted, tools if tools and self._shows_tools else (), **variables)
+            text = self._render(adapted, shown, **variables)
         except Exception as error:  # the template's own code
-            raise RequestError("messages", f"the model's chat template refuses these messages: {error}") from None
+            try:
+                text = self._render(adapted := alternating(adapted), shown, **variables)
+            except Exception:
+                raise RequestError("messages", f"the model's chat template refuses these messages: {error}") from None
         last = next((message["content"] for message in reversed(adapted) if message["role"] == "user"), "")
-        ids, mark = self._encoder.encode(text, text.rfind(last.strip()[:64]))
+        ids, mark = self.encoder.encode(text, text.rfind(last.strip()[:64]), context)
         return Prompt(ids, text, mark)
 
     def variables_for(self, effort: str | None, thinks: bool | None = None) -> dict[str, Any]:
@@ -84,7 +94,7 @@ class ChatTemplate:
         for message in map(dict, messages):
             role = message["role"] = "system" if message["role"] == "developer" else message["role"]
             if role in ("user", "tool"):
-                message["content"] = self._encoder.as_text(message["content"])
+                message["content"] = self.encoder.as_text(message["content"])
             if role == "system" and [x["role"] for x in adapted] == ["system"]:
                 adapted[0]["content"] += "\n\n" + message["content"]
                 continue
@@ -110,7 +120,7 @@ class ChatTemplate:
         return adapted
 
     def _add_calls(self, message: Message, calls: list[Any]) -> None:
-        if self._shows_calls:
+        if self._calls_shown:
             message["tool_calls"] = [call | {"id": self._id(call["id"])} for call in calls]
         else:
             written = self.syntax.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
@@ -125,11 +135,16 @@ class ChatTemplate:
         return "probe_tool" in self._try([_USER], [_PROBE])
 
     @functools.cached_property
-    def _shows_calls(self) -> bool:
-        call = {"id": "a" * 9, "type": "function", "function": {"name": "probe_call", "arguments": {}}}
-        result = {"role": "tool", "tool_call_id": "a" * 9, "content": "0"}
-        messages = [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
-        return self._shows_tools and "probe_call" in self._try(messages, [_PROBE])
+    def _calls_shown(self) -> int:
+        """Of an earlier turn: none, one, or two and so any number."""
+        for count in (2, 1) if self._shows_tools else ():
+            functions = [{"name": f"probe_call_{n}", "arguments": {}} for n in range(count)]
+            calls = [{"id": str(n) * 9, "type": "function", "function": each} for n, each in enumerate(functions)]
+            results = [{"role": "tool", "tool_call_id": call["id"], "content": "0"} for call in calls]
+            text = self._try([_USER, {"role": "assistant", "content": "", "tool_calls": calls}, *results], [_PROBE])
+            if f"probe_call_{count - 1}" in text:
+                return count
+        return 0
 
     @functools.cached_property
     def _takes_late_system(self) -> bool:

@@ -16,7 +16,7 @@ from .exchange import Exchange
 
 _QUIET = 10  # seconds between comments in a stream, which keep a client from giving up during a long prompt or call
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
-_to_json = json.JSONEncoder(separators=(",", ":")).encode
+_JSON = json.JSONEncoder(separators=(",", ":"))
 
 
 class Writer(Protocol):
@@ -71,7 +71,12 @@ class Reply(Response):
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = Response(_to_json(await self._writer.whole()), media_type="application/json")
+            body, exchange = await self._writer.whole(), self._writer.exchange
+            # `encode` is faster, and lets no other thread run.
+            text = await exchange.aside(
+                lambda: "".join(_JSON.iterencode(body)) if exchange.is_scored else _JSON.encode(body)
+            )
+            response = Response(text, media_type="application/json")
         except Exception as error:
             response = error_response(self._refusal(error))
         await response(scope, receive, send)
@@ -102,7 +107,7 @@ class Reply(Response):
 
 
 def _frame(event: dict[str, Any]) -> str:
-    return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {_to_json(event)}\n\n"
+    return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {_JSON.encode(event)}\n\n"
 
 
 async def _departure(receive: Receive) -> None:

@@ -19,22 +19,23 @@ _SCORED_AT_ONCE = 128  # tokens
 class InTurn:
     def __init__(self, model: Any, keeps_cache: bool) -> None:
         self._model, self._kept = model, KeptCache(model) if keeps_cache else None
-        self._jobs: deque[Job] = deque()
+        self._waiting: list[Job] = []
+        self._is_busy = False
 
     def __len__(self) -> int:
-        return len(self._jobs)
+        return self._is_busy + sum(not job.is_cancelled for job in self._waiting)
 
     def add(self, job: Job) -> None:
-        self._jobs.append(job)
+        self._waiting = [*(other for other in self._waiting if not other.is_cancelled), job]
 
     def tick(self) -> None:
-        if self._jobs:
-            job = self._jobs[0]
+        if self._waiting:
+            self._is_busy, job, self._waiting = True, self._waiting[0], self._waiting[1:]
             try:
                 last = Update(finish="" if job.is_cancelled else self._run(job))
             except Exception as error:
                 last = Update(error=error)
-            self._jobs.popleft()
+            self._is_busy = False
             if not job.is_cancelled:
                 job.listener(last)
 
@@ -58,6 +59,8 @@ class InTurn:
         if job.steering.is_active or job.constraint or rules.least_length:
             processors.append(_Steerer(job).apply)
         options: dict[str, Any] = {"do_sample": rules.draws, "num_beams": 1, **job.settings}
+        if not rules.stops:
+            options["exponential_decay_length_penalty"] = None  # which favours them
         if rules.draws:
             options |= {"temperature": float(rules.temperature), "top_k": rules.top_k, "top_p": float(rules.top_p)}
             options["min_p"] = rules.min_p or None

@@ -54,6 +54,11 @@ class Service:
         """The jobs that run or wait."""
         return sum(map(len, self._workers))
 
+    @property
+    def is_healthy(self) -> bool:
+        is_lost = self.scheduler is not None and self.scheduler.is_lost
+        return not is_lost and all(worker.thread.is_alive() for worker in self._workers)
+
     def submit(self, job: Job) -> None:
         """Raises `Closed`. The caller has checked the job's ids and its length."""
         self._workers[0 if job.settings else -1].submit(job)
@@ -86,4 +91,4 @@ class Service:
         """Waits for the step that has begun."""
         self.close()
         for worker in self._workers:
-            worker.join()
+            worker.thread.join()

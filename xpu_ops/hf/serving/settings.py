@@ -46,13 +46,13 @@ def defaults_of(config: Any) -> Defaults:
 
     ends = own("eos_token_id", ())
     rules = Rules(
-        penalty=own("repetition_penalty", 1.0),
+        penalty=float(own("repetition_penalty", 1)),
         stops=(ends,) if isinstance(ends, int) else tuple(ends),
         least_length=own("min_length", 0),
-        temperature=own("temperature", 1.0) or 1.0,
-        top_k=max(own("top_k", _TOP_K), 0),
-        top_p=own("top_p", 1.0),
-        min_p=own("min_p", 0.0),
+        temperature=float(own("temperature", 1) or 1),
+        top_k=max(int(own("top_k", _TOP_K)), 0),
+        top_p=float(own("top_p", 1)),
+        min_p=float(own("min_p", 0)),
         draws=bool(own("do_sample", False) and own("temperature", 1.0)),
     )
     settings = generate_only(vars(config))

@@ -18,7 +18,8 @@ from ...hf.serving.service import Service
 from ...server.answers import CONTENT, REASONING, Answer, Expected, Part
 from ...server.detokenizing import Detokenizer, TextStream
 from ...server.errors import RequestError
-from ...server.templates import ChatTemplate, Message, Prompt
+from ...server.histories import Message
+from ...server.templates import ChatTemplate, Prompt
 from .. import models
 from ..flags import whole
 from . import drafts, prompts, services, terminal
