@@ -158,6 +158,14 @@ def test_labels_on_the_host_need_no_wait(device):
     assert all(map(same_bits, found, expected))
 
 
+def test_labels_on_the_host_are_not_frozen_into_a_graph(device, monkeypatch):
+    student, teacher = heads(device)
+    case = case_of(teacher, labels_for(student[0]).cpu())
+    monkeypatch.setattr(torch.get_device_module(device), "is_current_stream_capturing", lambda: True, raising=False)
+    with pytest.raises(ValueError, match=r"expected shift_labels on .* in a graph"):
+        case.ours(*student)
+
+
 def test_the_heads_gradient_is_summed_in_fp32(device):
     """In bf16, a sum of 400 equal parts would stop growing at 256 of them."""
     student, teacher = heads(device, torch.bfloat16, (1,))

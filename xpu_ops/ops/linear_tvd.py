@@ -13,6 +13,7 @@ from torch import Tensor
 from ..runtime.library import kernels
 from .checks import check_storage
 from .heads import HEAD_TENSORS, OutputHead, add_product, row_slices
+from .matrix_units import is_capturing
 from .operator import Launch, define, no_launch
 
 CHUNK_BYTES = 550_000_000
@@ -178,6 +179,8 @@ def _tokens(problem: LossProblem) -> tuple[Tensor, Tensor | None]:
     if labels is None or not labels.is_cpu:
         ids = torch.arange(hidden.shape[:-1].numel(), device=hidden.device)
         return ids, None if labels is None else labels.flatten().long()
+    if is_capturing(hidden.device):  # every replay would keep these tokens
+        raise ValueError(f"linear_tvd_loss: expected shift_labels on {hidden.device} in a graph, got them on the CPU")
     ids = (labels.flatten().long() != problem.settings.ignore_index).nonzero().flatten()
     return ids if hidden.is_cpu else ids.pin_memory().to(hidden.device, non_blocking=True), None
 

@@ -39,7 +39,7 @@ def serve(
     if dtype.itemsize != 2 or why_unused(where) or (is_stack and not serve(where, dtype, bits, has_table)):
         return False
     verdicts, kind = _verdicts_on(where), Kind(dtype, bits, has_table, is_stack)
-    if kind not in verdicts.passed and not _is_capturing(where):
+    if kind not in verdicts.passed and not is_capturing(where):
         with _lock:
             if kind not in verdicts.passed and not verdicts.fault:
                 verdicts.fault = fault_of(where, kind)
@@ -81,5 +81,5 @@ def _verdicts_on(where: torch.device) -> _Verdicts:
     return _verdicts.get(device) or _verdicts.setdefault(device, _Verdicts())
 
 
-def _is_capturing(where: torch.device) -> bool:
+def is_capturing(where: torch.device) -> bool:
     return bool(getattr(torch.get_device_module(where), "is_current_stream_capturing", bool)())
