@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+import warnings
 
 import pytest
 import safetensors.torch
@@ -22,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 WEIGHTS, SETTINGS = "adapter_model.safetensors", "adapter_config.json"
 LORA_B = "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight"
+TABLES = ["embed_tokens", "lm_head"]
 TIED = {"tie_word_embeddings": True}
 EXPERTS = {"target_modules": [], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 # The family, its settings, and the adapter's.
@@ -38,6 +40,17 @@ KINDS = {
     "modules to save": ("llama", TIED, {"modules_to_save": ["lm_head", "norm"]}),
     "both tables, kept tied": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "tied adapters": ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "a head to save, tied to a target": (
+        "llama",
+        TIED,
+        {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]},
+    ),
+    "tables in both lists": ("llama", {}, {"target_modules": [*TABLES, "q_proj"], "modules_to_save": TABLES}),
+    "targets within a module to save": (
+        "llama",
+        {},
+        {"target_modules": ["up_proj"], "modules_to_save": ["layers.1.mlp"]},
+    ),
     "tokens": ("llama", TIED, {"trainable_token_indices": list(range(3, 60))}),
     "experts": ("qwen3_moe", {}, {"target_modules": ["up_proj", "down_proj"]} if is_transformers_4() else EXPERTS),
     "transposed experts": ("gpt_oss", {}, EXPERTS),
@@ -76,6 +89,7 @@ def edit_settings(adapter, **changes):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_computes_what_the_adapter_does(kind, device, tmp_path):
+    warnings.filterwarnings("ignore", ".*its trained tokens go into the tied")  # which has a test of its own
     family, sizes, settings = KINDS[kind]
     tiny_model(family, **sizes).save_pretrained(tmp_path / "base")
     before = stock(tmp_path / "base")(tokens()).logits
@@ -132,10 +146,68 @@ def test_it_holds_one_matrix_in_floats_at_a_time(tmp_path):
     assert peak < model.get_memory_footprint() / 2
 
 
-def test_an_adapter_beside_its_model_or_in_a_pickle(device, base, adapter):
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_added_tokens(is_tied, device, tmp_path):
+    tiny_model("llama", tie_word_embeddings=is_tied).save_pretrained(tmp_path / "base")
+    model = stock(tmp_path / "base")
+    model.resize_token_embeddings(model.config.vocab_size + 5)
+    ids = tokens().index_fill(1, torch.tensor(2), model.config.vocab_size - 1)
+    expected = adapt(model, tmp_path / "adapter", modules_to_save=TABLES)(ids).logits
+    merged = xpu_ops.load(tmp_path / "adapter", merge=True, device=device)
+    torch.testing.assert_close(merged(ids.to(device)).logits.cpu(), expected, rtol=1e-4, atol=1e-4)
+    rounded = xpu_ops.load(tmp_path / "adapter", bits=4, merge=True, device=device)
+    rounded.save_pretrained(tmp_path / "merged")
+    assert_same_state(xpu_ops.load(tmp_path / "merged", device=device), xpu_ops.quantize(merged))
+
+
+def test_skip_lets_a_whole_layer_train(device, base, tmp_path):
+    options, ids = {"bits": 4, "device": device, "dtype": "float32"}, tokens(device=device)
+    model = xpu_ops.load(base, skip="lm_head", **options)
+    assert_same_state(model, xpu_ops.quantize(stock(base).to(device), skip="lm_head"))
+    adapted = adapt(model, tmp_path / "adapter", modules_to_save=["lm_head"])
+    torch.testing.assert_close(xpu_ops.load(tmp_path / "adapter", **options)(ids).logits, adapted(ids).logits)
+    merged = xpu_ops.load(tmp_path / "adapter", merge=True, skip=["lm_head"], **options)
+    assert torch.equal(merged.lm_head.weight, model.lm_head.weight)
+    model = xpu_ops.load(base, **options)
+    model.save_pretrained(tmp_path / "rounded")
+    for source, bits, message in (base, None, "bits beside skip"), (tmp_path / "rounded", 4, "drop skip"):
+        with pytest.raises(ValueError, match=message):
+            xpu_ops.load(source, bits=bits, skip="lm_head")
+    with pytest.raises(ValueError, match="expected skip to name modules"):
+        xpu_ops.load(base, bits=4, skip="absent")
+
+    adapt(model, tmp_path / "frozen", modules_to_save=["lm_head"])
+    with pytest.warns(UserWarning, match="lm_head .* did not train.*skip"):
+        xpu_ops.load(tmp_path / "frozen", merge=True)
+
+
+def test_trained_tokens_of_a_tied_model(tmp_path):
+    tiny_model("llama", **TIED).save_pretrained(tmp_path / "base")
+    adapt(stock(tmp_path / "base"), tmp_path / "adapter", trainable_token_indices=[4])
+    with pytest.warns(UserWarning, match="go into the tied lm_head too.*skip"):
+        xpu_ops.load(tmp_path / "adapter", merge=True)
+    if is_transformers_4():  # under which PEFT itself refuses the next one
+        return
+    adapt(stock(tmp_path / "base"), tmp_path / "both", trainable_token_indices=[4], target_modules=["lm_head"])
+    with pytest.raises(ValueError, match="several kinds of adapter on one layer"):
+        xpu_ops.load(tmp_path / "both", merge=True)
+
+
+def test_what_lies_beside_an_adapter(device, base, adapter):
+    expected, unmerged = (xpu_ops.load(adapter, merge=merge, device=device) for merge in (True, False))
+    shutil.copy(base / "config.json", adapter)
+    assert_same_state(xpu_ops.load(adapter, merge=True, device=device), expected)
+    assert_same_state(xpu_ops.load(adapter, device=device), unmerged)
+    expected.generation_config.eos_token_id = [2, 7]
+    expected.save_pretrained(adapter)  # to which the adapter must not be added again
+    model = xpu_ops.load(adapter, merge=True, device=device)
+    assert_same_state(model, expected)
+    assert model.generation_config.eos_token_id == [2, 7]
+
+
+def test_an_adapter_beside_its_base_or_in_a_pickle(device, base, adapter):
     expected = xpu_ops.load(adapter, merge=True, device=device)
     shutil.copytree(adapter, base, dirs_exist_ok=True)
-    edit_settings(base, base_model_name_or_path="./gone")
     assert_same_state(xpu_ops.load(base, merge=True, device=device), expected)
     torch.save(safetensors.torch.load_file(adapter / WEIGHTS), adapter / "adapter_model.bin")
     (adapter / WEIGHTS).unlink()
@@ -167,8 +239,9 @@ def test_there_must_be_one_adapter(base, adapter, tmp_path):
     with pytest.raises(ValueError, match="there is no adapter to merge"):
         xpu_ops.load(base, merge=True)
     adapt(xpu_ops.load(adapter, merge=True), tmp_path / "second")
-    with pytest.raises(ValueError, match="is an adapter too"):
-        xpu_ops.load(tmp_path / "second", merge=True)
+    for merge in True, False:
+        with pytest.raises(ValueError, match="is an adapter too"):
+            xpu_ops.load(tmp_path / "second", merge=merge)
 
 
 @pytest.mark.parametrize(
@@ -178,6 +251,8 @@ def test_there_must_be_one_adapter(base, adapter, tmp_path):
         ({"init_lora_weights": "pissa"}, "may have changed the weights"),
         ({"alora_invocation_tokens": [5]}, "only some of the tokens"),
         ({"layer_replication": [[0, 2], [1, 2]]}, "repeats layers"),
+        ({"kasa_config": {"beta": 1e-4}}, "kasa_config is not known to merge"),
+        ({"use_a_later_variant": True}, "use_a_later_variant is not known to merge"),
         ({"r": 5}, "does not fit its base.*size mismatch"),
         ({"target_modules": ["absent"]}, "does not fit its base"),
         ({"target_modules": ["q_proj"]}, "has no place for its tensor"),
@@ -194,7 +269,11 @@ def test_settings_that_cannot_be_merged(changes, message, adapter):
     [
         (lambda tensors: tensors.pop(LORA_B), r"lacks the tensor .*q_proj\.lora_B\.weight"),
         (lambda tensors: tensors[LORA_B].fill_(torch.nan), "holds NaN"),
-        (lambda tensors: tensors.update({"base_model.model.lm_head.weight": torch.ones(500, 64)}), "resize the base"),
+        (
+            lambda tensors: tensors.update({"base_model.model.lm_head.weight": torch.ones(500, 64)}),
+            r"shape \[500, 64\]",
+        ),
+        (lambda tensors: tensors.update({"model.embed_tokens.weight": torch.ones(500, 64)}), "whole of lm_head"),
     ],
 )
 def test_tensors_that_cannot_be_merged(edit, message, adapter):

@@ -49,7 +49,8 @@ def assemble(
         )
         if missing := sorted(outcome["missing_keys"]):
             raise lack_of(missing)
-        matrices = [(matrix, _placed(matrix, names, checkpoint)) for matrix in find_matrices(model)]
+        skip = [*recipe.skip, *dict(model.named_modules()).keys() & recipe.replaced] if recipe else []
+        matrices = [(matrix, _placed(matrix, names, checkpoint)) for matrix in find_matrices(model, skip)]
         # Those that transformers merged, cast or has no use for.
         if not (unplaced := held - {name for _, name in matrices}):
             break

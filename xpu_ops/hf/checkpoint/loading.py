@@ -3,7 +3,10 @@
 import copy
 import functools
 import os
+import re
 import warnings
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,12 +26,21 @@ from .configs import (
 )
 from .draft_head import add_head, take_head
 from .gguf_models import check_names, read_gguf
-from .merging import ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_mergeable, low_bit_base, read_changes
+from .merging import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    check_mergeable,
+    low_bit_base,
+    plan_merge,
+    read_adapter,
+    saved_modules,
+)
 from .names import locate, locate_base, name_of
-from .quantizing import Recipe, settle
+from .quantizing import Recipe, checked_skip, settle
 from .sources import Repository, WeightFiles, read_checkpoint
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOATS}
+_WEIGHTS_FILE = re.compile(r"(model|pytorch_model)\b.*\.(safetensors|bin)")
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 # Those of from_pretrained's options that have no meaning here, and what to do instead.
 _REFUSED = {
@@ -52,6 +64,7 @@ def load(
     vision: bool = False,
     draft_head: bool = False,
     merge: bool = False,
+    skip: Iterable[str] | str = (),
     **options: Any,
 ) -> Any:
     """Load a language model, and return it patched. Low-bit weights stay low-bit, and are not rounded again.
@@ -67,13 +80,16 @@ def load(
         vision: Keep the vision tower of a checkpoint that would otherwise load as its text model alone.
         draft_head: Keep the multi-token head of a Qwen3.5 checkpoint, as `model.mtp`. `generate` then drafts with it.
         merge: Add a LoRA adapter to its base's original floats as they are read, before `bits` rounds them.
+        skip: With `bits`, the modules to leave in floats, as for `quantize`.
         options: As for `from_pretrained`, such as `gguf_file`, `revision` and `attn_implementation`. A pickle is
             loaded only with `use_safetensors=False`, and a repository's code runs only with `trust_remote_code=True`.
     """
     if not isinstance(source, (str, os.PathLike)):
         hint = " (for a model in memory, call xpu_ops.quantize)" if isinstance(source, torch.nn.Module) else ""
         raise TypeError(f"load: expected source to be a name or a path, got {type(source).__name__}{hint}")
-    recipe = None if bits is None else Recipe(bits)
+    if (skip := checked_skip("load", skip)) and bits is None:
+        raise ValueError("load: expected bits beside skip, which names the modules that bits leaves in floats")
+    recipe = None if bits is None else Recipe(bits, skip=skip)
     if recipe:
         recipe.check("load")
     for option, advice in _REFUSED.items():
@@ -124,12 +140,13 @@ def _load(
 ) -> Any:
     options = {key: value for key, value in options.items() if value is not None}
     adapter = None if to_merge or "gguf_file" in options else source.read_json(ADAPTER_CONFIG)
-    if adapter and not source.find("config.json"):
+    if adapter and not _holds_weights(source):
         return _load_with_adapter(source, adapter, recipe, device, dtype, options)
     if adapter:
         warnings.warn(
             f"xpu_ops.load: {source.name} holds a model and an adapter, and only the model is loaded. "
-            "To apply the adapter too, as from_pretrained does, call the model's load_adapter with this folder.",
+            "To apply the adapter too, as from_pretrained does, call the model's load_adapter with this folder. "
+            "merge=True merges it into the base that it names.",
             stacklevel=3,
         )
     trusts, vision = bool(options.pop("trust_remote_code", False)), bool(options.pop("vision"))
@@ -160,6 +177,8 @@ def _load(
             raise low_bit_base(source.name)
         if recipe and recipe.bits != (4 if 4 in stored_bits else 8):  # bits=8 also takes codes of 5 and 6 bits
             raise refusal(source.name, f"it has {min(stored_bits)} bits already, and is not rounded again: drop bits")
+        if recipe and recipe.skip:
+            raise refusal(source.name, "it is quantised already, so no module can stay in floats: drop skip")
         recipe = None
     layers = getattr(config.get_text_config(), "num_hidden_layers", 0)
     if isinstance(layers, int) and layers > len(checkpoint):
@@ -169,11 +188,12 @@ def _load(
     options = {"use_kernels": False, **options, **implementations}  # the Hub's kernels are remote code
     skeleton = None
     try:
-        skeleton = empty_model(config, trusts, vision, **implementations)
+        build = functools.partial(empty_model, config, trusts, vision=vision, **implementations)
+        skeleton, changes = build(), None
         if file:
             check_names(skeleton, checkpoint)
-        with_vision = functools.partial(empty_model, config, trusts, True)
-        changes = read_changes(to_merge, skeleton, with_vision, pickles) if to_merge else None
+        if to_merge:
+            skeleton, changes = plan_merge(to_merge, read_adapter(to_merge, pickles), config, checkpoint, build)
         model = assemble(skeleton, dict(checkpoint), recipe, device, dtype, options, changes)
     except BadCheckpoint:
         # Nothing else opens it as it is: its vision tower is low-bit too, say, or it has another head.
@@ -182,7 +202,7 @@ def _load(
             raise
         model = assemble(saved, checkpoint, recipe, device, dtype, options)
     if wants_head:
-        add_head(model, head_tensors, recipe, device, dtype, options)
+        add_head(model, head_tensors, recipe and replace(recipe, skip=()), device, dtype, options)
     model.config.name_or_path = source.name
     model.name_or_path = name_of(source, file) if file else source.name  # PEFT records it as an adapter's base
     if model.can_generate():
@@ -227,15 +247,29 @@ def own_dtype(config: Any, checkpoint: Checkpoint) -> torch.dtype:
     return largest.dtype if largest else torch.float32
 
 
+def _holds_weights(source: Repository) -> bool:
+    """Of a model. Trainers may save its configuration alone beside an adapter."""
+    config = source.read_json("config.json")
+    return config is not None and (NAMED_WEIGHTS in config or any(map(_WEIGHTS_FILE.fullmatch, source.files())))
+
+
+def _base_of(source: Repository, adapter: dict[str, Any], options: dict[str, Any]) -> Repository:
+    base = locate_base(source, adapter, options)
+    if not options.get("gguf_file") and base.find(ADAPTER_CONFIG) and not _holds_weights(base):
+        raise refusal(source.name, f"its base {base.name} is an adapter too: save that one merged, and name the result")
+    return base
+
+
 def _load_merged(
     source: Repository, recipe: Recipe | None, device: torch.device, dtype: torch.dtype | None, options: dict[str, Any]
 ) -> Any:
     if not (adapter := None if options.get("gguf_file") else source.read_json(ADAPTER_CONFIG)):
         raise refusal(source.name, f"there is no adapter to merge, as it has no {ADAPTER_CONFIG}: drop merge")
     check_mergeable(source, adapter)
-    base = source if source.find("config.json") else locate_base(source, adapter, options)
-    if not (options.get("gguf_file") or base.find("config.json")) and base.find(ADAPTER_CONFIG):
-        raise refusal(source.name, f"its base {base.name} is an adapter too: save that one merged, and name the result")
+    # A model beside the adapter may have it merged already, so it is the base only if the adapter names no other.
+    is_beside = adapter.get("base_model_name_or_path") in (None, "", source.name) and _holds_weights(source)
+    base = source if is_beside else _base_of(source, adapter, options)
+    options["generation_config"] = options.get("generation_config") or read_generation_settings(source, None)
     model = _load(base, recipe, device, dtype, options, to_merge=source)
     # An adapter that is trained on this model must not record the base, which lacks this one.
     model.name_or_path = model.config.name_or_path = source.name
@@ -250,8 +284,11 @@ def _load_with_adapter(
     dtype: torch.dtype | None,
     options: dict[str, Any],
 ) -> Any:
-    if options.get("use_safetensors") is not False:
+    allows_pickles = options.get("use_safetensors") is False
+    if not allows_pickles:
         source.require(ADAPTER_WEIGHTS)
-    model = _load(locate_base(source, adapter, options), recipe, device, dtype, options)
+    if recipe and adapter.get("modules_to_save"):
+        recipe = replace(recipe, replaced=saved_modules(read_adapter(source, allows_pickles)))
+    model = _load(_base_of(source, adapter, options), recipe, device, dtype, options)
     model.load_adapter(source.name, adapter_kwargs=dict(source.options))
     return model

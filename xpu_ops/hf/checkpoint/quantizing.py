@@ -31,6 +31,10 @@ class Recipe:
     """For the head and the embedding."""
     casts_first: bool = True
     """Whether wider weights are first rounded to the model's dtype, as `quantize` would find them."""
+    skip: tuple[str, ...] = ()
+    """For `load`: patterns of modules to leave in floats, each of which must match."""
+    replaced: tuple[str, ...] = ()
+    """For `load`: modules whose weights an unmerged adapter brings. Those that the model has stay in floats."""
 
     def check(self, function: str) -> None:
         check_integer(function, "bits", self.bits)
@@ -90,10 +94,7 @@ def quantize(model: Model, bits: int = 4, *, group_size: int = 32, skip: Iterabl
 def quantize_by(recipe: Recipe, model: Model, skip: Iterable[str] | str = ()) -> Model:
     require_module("quantize", model)
     recipe.check("quantize")
-    names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"quantize: expected skip to be a list of names, got {skip!r}")
-    matrices = find_matrices(model, names)
+    matrices = find_matrices(model, checked_skip("quantize", skip))
     try:
         with torch.inference_mode(False), torch.no_grad():
             done = [recipe.apply(matrix, matrix.parameter, matrix.parameter.device) for matrix in matrices]
@@ -103,6 +104,13 @@ def quantize_by(recipe: Recipe, model: Model, skip: Iterable[str] | str = ()) ->
         _explain_no_change(model, recipe.bits, matrices)
     patch(model)
     return model
+
+
+def checked_skip(function: str, skip: Iterable[str] | str) -> tuple[str, ...]:
+    names = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{function}: expected skip to be a list of names, got {skip!r}")
+    return names
 
 
 def settle(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ from .sources import Repository
 
 _FOR_WEIGHTS = (
     *("bits", "device", "device_map", "dtype", "torch_dtype", "vision", "variant", "use_safetensors", "weights_only"),
-    *("attn_implementation", "experts_implementation", "generation_config", "use_kernels", "merge"),
+    *("attn_implementation", "experts_implementation", "generation_config", "use_kernels", "merge", "skip"),
 )
 
 
