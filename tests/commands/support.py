@@ -33,8 +33,8 @@ def save_checkpoint(folder, model_type="llama", template=TEMPLATE, spaced=False,
     return folder
 
 
-def save_gguf(path, architecture="llama", settings=None):
-    """One layer in Q8_0. Returns the path and its tokens' texts."""
+def save_gguf(path, architecture="llama", settings=None, type_name="Q8_0"):
+    """One layer. Returns the path and its tokens' texts."""
     gguf = pytest.importorskip("gguf")
     pieces = [*_SPECIAL, *string.ascii_letters, *string.digits, "00", "11"]
     writer = gguf.GGUFWriter(path, architecture)
@@ -60,7 +60,7 @@ def save_gguf(path, architecture="llama", settings=None):
         weight = 0.12 * torch.randn(64 if "blk" in name else len(pieces), 64)
         if name == "output":
             weight[: len(_SPECIAL)] = 0
-        kind = gguf.GGMLQuantizationType.Q8_0
+        kind = gguf.GGMLQuantizationType[type_name]
         writer.add_tensor(f"{name}.weight", gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -27,7 +27,8 @@ def test_the_page_runs(model, command, device, tmp_path, monkeypatch):
     code = "".join(code_blocks(PAGE, "python")).replace('"xpu"', f'"{device}"').replace(MODEL, name)
     try:
         with mock.patch.dict(os.environ, CI="1"):  # under which TRL sends no telemetry. The trainer sets more.
-            exec(compile(code, PAGE.name, "exec"), {})
+            exec(compile(code, PAGE.name, "exec"), namespace := {})
+            assert 0 < namespace["distiller"].evaluate(namespace["distiller"].train_dataset)["eval_loss"] < 1
     finally:
         pytest.importorskip("accelerate.state").AcceleratorState._reset_state(reset_partial_state=True)
     for folder in "adapter", "distilled":

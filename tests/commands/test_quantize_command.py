@@ -13,6 +13,7 @@ from tests.commands.support import TEMPLATE, save_checkpoint, save_gguf, stock_a
 from tests.hf.tiny import tiny_model
 from tests.weights.support import assert_same_state, bits_of
 from tests.weights.test_saving import before_each_change, contents
+from tests.weights.test_wrappers import tiny_wrapper
 from xpu_ops import cli
 from xpu_ops.tools.bench.timer import peak_bytes
 from xpu_ops.tools.models import ModelChoice
@@ -40,11 +41,11 @@ def test_load_and_the_commands_open_what_it_writes(bits, command, device, tmp_pa
 
 
 def test_a_gguf_file_brings_its_tokenizer(command, device, tmp_path):
-    path, _ = save_gguf(tmp_path / "model.gguf")
+    path, _ = save_gguf(tmp_path / "model.gguf", type_name="F16")
     assert command("quantize", path, "--bits=8", "--output", tmp_path / "out")[0] == 0
     own, theirs = (xpu_ops.load_tokenizer(source) for source in (tmp_path / "out", path))
     assert (own("a00b").input_ids, own.chat_template) == (theirs("a00b").input_ids, theirs.chat_template)
-    assert_same_state(xpu_ops.load(tmp_path / "out", device=device), xpu_ops.load(path, device=device))
+    assert_same_state(xpu_ops.load(tmp_path / "out", device=device), xpu_ops.load(path, bits=8, device=device))
 
 
 def test_the_floats_are_never_all_in_memory(command, tmp_path):
@@ -56,8 +57,9 @@ def test_the_floats_are_never_all_in_memory(command, tmp_path):
         "--output",
         tmp_path / "out",
     )
-    assert peak_bytes(lambda: command(*arguments), torch.device("cpu")) < model.get_memory_footprint() / 2
-    assert (tmp_path / "out/model.safetensors").exists()
+    peak = peak_bytes(lambda: command(*arguments), torch.device("cpu"))
+    # On `cpu` the host holds the model, and the copy of it that is saved.
+    assert peak < 2.2 * (tmp_path / "out/model.safetensors").stat().st_size < model.get_memory_footprint() / 2
 
 
 def test_it_keeps_a_head_that_drafts(command, device, tmp_path):
@@ -132,21 +134,63 @@ def test_a_failure_leaves_the_folder_as_it_was(error, command, checkpoint, devic
     assert undone > 15
 
 
-def test_it_overwrites_no_floats_and_no_adapter(command, checkpoint, adapter, tmp_path):
-    (tmp_path / "file").write_text("mine")
-    shutil.copytree(checkpoint, tmp_path / "bare", ignore=shutil.ignore_patterns("*.json"))
+def test_it_overwrites_only_what_it_wrote(command, checkpoint, adapter, tmp_path):
+    (tmp_path / "words").mkdir()
+    for name in "file", "words/vocab.json":
+        (tmp_path / name).write_text("mine")
+    xpu_ops.load(checkpoint, bits=4).save_pretrained(tmp_path / "saved")
     before = contents(checkpoint), contents(tmp_path)
-    refusals = {
-        checkpoint: "another format",
-        tmp_path / "bare": "another format",
-        adapter: "holds an adapter",
-        tmp_path / "file/below": "a folder",
-        "": "a folder",
-    }
+    refusals = dict.fromkeys((checkpoint, tmp_path / "words", tmp_path / "saved"), "did not write")
+    refusals |= {adapter: "holds an adapter", tmp_path / "file/below": "a folder", "": "a folder"}
     for output, message in refusals.items():
         status, _, err = command("quantize", checkpoint, "--bits=4", "--output", output)
         assert status == 1 and message in err and err.count("\n") == 1
     assert (contents(checkpoint), contents(tmp_path)) == before
+
+
+def test_it_runs_again_after_a_kill(command, checkpoint, tmp_path):
+    """A copy of the folder at each step is what a kill there would leave."""
+    output, copies = tmp_path / "out", []
+
+    def keep():
+        if (output / "config.json").exists() and not copies:
+            copies.append(shutil.copytree(output, tmp_path / "killed"))
+
+    with before_each_change(output, keep):
+        command("quantize", checkpoint, "--bits=4", "--output", output)
+    assert not (copies[0] / "tokenizer.json").exists()
+    assert command("quantize", checkpoint, "--bits=4", "--output", copies[0])[0] == 0
+    assert contents(copies[0]) == contents(output)
+
+
+def test_it_refuses_a_source_before_it_reads_the_weights(command, checkpoint, adapter, tmp_path, monkeypatch):
+    earlier = tmp_path / "earlier"
+    command("quantize", checkpoint, "--bits=8", "--output", earlier)
+    shutil.copytree(checkpoint, adapter, dirs_exist_ok=True)
+    refusals = {earlier: "quantised already", save_gguf(tmp_path / "m.gguf")[0]: "quantised already"}
+    refusals |= {adapter: "pass --merge", save_checkpoint(tmp_path / "gpt2", "gpt2"): "Conv1D"}
+    before = contents(earlier)
+    monkeypatch.delattr(ModelChoice, "model")
+    for source, message in refusals.items():
+        status, _, err = command("quantize", source, "--bits=4", "--output", earlier)
+        assert status == 1 and message in err
+    assert contents(earlier) == before
+
+
+def test_it_reports_what_stays_in_floats(command, tmp_path):
+    some = save_checkpoint(tmp_path / "some", intermediate_size=100)
+    status, out, _ = command("quantize", some, "--bits=4", "--output", tmp_path / "a")
+    assert status == 0 and "12 in 4 bits and 2 in 8 bits\n  2 in floats: " in out
+    none = save_checkpoint(tmp_path / "none", hidden_size=72, head_dim=18, intermediate_size=100)
+    status, _, err = command("quantize", none, "--bits=4", "--output", tmp_path / "b")
+    assert status == 1 and "no matrix" in err and not (tmp_path / "b").exists()
+
+
+def test_a_vision_tower_keeps_its_preprocessor(command, tmp_path):
+    source = save_checkpoint(tmp_path / "source", model=tiny_wrapper("gemma3"))
+    (source / "preprocessor_config.json").write_text('{"size": 16}')
+    assert command("quantize", source, "--bits=8", "--output", tmp_path / "out")[0] == 0
+    assert (tmp_path / "out/preprocessor_config.json").read_text() == '{"size": 16}'
 
 
 @pytest.mark.parametrize("missing", range(3))

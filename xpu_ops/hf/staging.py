@@ -31,7 +31,7 @@ _Undo = list[Callable[[], object]]
 def staged(folder: Path, variant: str | None, outdated: Iterable[str] = ()) -> Iterator[Path]:
     """Gives an empty folder of the same name to write to. Its files replace the checkpoint in `folder` afterwards.
 
-    Old files that match a pattern of `outdated` go too.
+    The old files that `outdated` names go too.
     """
     work = folder / f"{STAGING_PREFIX}{uuid.uuid4().hex}"
     new = work / "new" / (folder.resolve().name or "model")  # `push_to_hub` names its repository after it
@@ -86,9 +86,9 @@ class _Commit:
                 self._put(self._pointing_config(weights), _CONFIG)
                 _flush(self.folder)
                 self._replace_weights(weights)
-            for old in [path for pattern in outdated for path in self.folder.glob(pattern)]:
-                if str(old.relative_to(self.folder)) not in names:
-                    self._set_aside(old)
+            for name in outdated:
+                if name not in names and (self.folder / name).is_file():
+                    self._set_aside(self.folder / name)
             for name in [name for name in names if name not in (*weights, *code, *configs)] + configs:
                 self._put(self.new / name, name)
             _flush(self.folder)

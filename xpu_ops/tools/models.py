@@ -119,10 +119,20 @@ class ModelChoice:
             return read_config(source, self.trust_remote_code, {}), {}
 
     def is_adapter(self) -> bool:
-        """For one that has a `config`."""
         with self._reading("configuration"):
             where, options = self._location()
-            return "gguf_file" not in options and not _repository(where, options).find("config.json")
+            return "gguf_file" not in options and bool(_repository(where, options).find("adapter_config.json"))
+
+    def is_quantized(self) -> bool:
+        config, checkpoint = self._described()
+        return bool(_quantization_of(config)) or any(stored.bits for stored in checkpoint.values())
+
+    def find(self, file: str) -> Path | None:
+        """One of its files, or of an adapter's base."""
+        with self._reading(file):
+            where, options = self._location()
+            holder = _holder_of(file, where, options)
+            return None if "gguf_file" in options else holder.find(file)
 
     def tokenizer(self) -> Any:
         with self._reading("tokenizer"):
