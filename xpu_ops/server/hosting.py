@@ -1,5 +1,6 @@
 """Runs the app under Uvicorn, on a socket that already listens."""
 
+import gc
 import socket
 import sys
 from collections.abc import Sequence
@@ -27,9 +28,11 @@ class Host(uvicorn.Server):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which each connection inherits
         interval = sys.getswitchinterval()
         sys.setswitchinterval(_SWITCH_INTERVAL)
+        gc.freeze()  # a full collection of torch's and transformers' objects would stall every stream
         try:
             self.run([listener])
         finally:
+            gc.unfreeze()
             sys.setswitchinterval(interval)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
