@@ -204,7 +204,9 @@ struct Draw {
     const float* scores;
     int32_t lane, lanes, comb_count, vocabulary;
     float highest;
-    uint64_t floor = 0;  // the lowest rank that is still kept
+    // The lowest rank that is still kept. Banned tokens are not, or a mask that leaves fewer than k would have every
+    // select read the whole vocabulary.
+    uint64_t floor = rank_of(key_of(std::numeric_limits<float>::lowest()));
     int32_t listed = 0;
 
     void barrier() const { sycl::group_barrier(item.get_group()); }

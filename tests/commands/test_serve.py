@@ -153,10 +153,15 @@ def test_the_benchmark(command, tmp_path):
     from xpu_ops.tools.bench.vocabulary import random_tokenizer
 
     save_checkpoint(tmp_path, vocab_size=4000, max_position_embeddings=1024)
-    with mock.patch.object(bench.models.ModelChoice, "tokenizer", return_value=random_tokenizer(4000)):
+    with (
+        mock.patch.object(bench.models.ModelChoice, "tokenizer", return_value=random_tokenizer(4000)),
+        mock.patch.object(bench.Service, "submit", autospec=True, side_effect=bench.Service.submit) as submit,
+    ):
         status, out, _ = command("bench serve", tmp_path, "--clients", 3, "--long", 100, "--tokens", 8)
     figures = dict(re.findall(r"^(.*?) +([\d.]+)$", out.partition("\n\n")[2], re.MULTILINE))
-    assert status == 0 and len(figures) == 8 and float(figures["3 clients, tokens/s"]) > 0
+    assert status == 0 and len(figures) == 9 and float(figures["3 clients, tokens/s"]) > 0
+    turns = [call.args[1] for call in submit.call_args_list if call.args[1].steering.bias][:3]
+    assert [job.cached - len(turns[0].prompt) for job in turns[1:]] == [7, 0]
 
 
 @needs_server

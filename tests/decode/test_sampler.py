@@ -145,6 +145,14 @@ def test_a_mask_leaves_its_tokens_alone_and_none_is_an_error(device, mapping):
     assert picked(logits, [Pick(row, Rules(), 0, mask=mask) for row, mask in enumerate(masks)]) == expected
 
 
+@pytest.mark.parametrize("count", [1, 7, 60])
+@pytest.mark.parametrize("rules", [Rules(top_k=50, draws=True), Rules(top_k=50, top_p=0.8, draws=True)], ids=str)
+def test_filters_where_few_tokens_are_not_banned(count, rules, device, mapping):
+    logits = torch.full((3, 4099), -torch.inf)
+    logits[:, torch.randperm(4099)[:count]] = torch.randn(3, count)
+    check(logits.to(device), rules)
+
+
 @pytest.mark.parametrize("varying", ["seed", "position"])
 def test_seeded_draws_follow_the_distribution(varying, device):
     chances, counts = torch.tensor([0.4, 0.3, 0.15, 0.1, 0.04, 0.01]), torch.zeros(6)

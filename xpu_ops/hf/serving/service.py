@@ -18,7 +18,8 @@ from .batching import scheduler_for
 from .in_turn import InTurn
 from .settings import defaults_of
 
-_WARMING_PROMPT = 512  # tokens: enough to go through the model's own forward
+# Tokens: two chunks through the model's own forward, whose first calls with and without a past each take a second.
+_WARMING_PROMPT = 2560
 
 
 class Service:

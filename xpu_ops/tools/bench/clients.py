@@ -78,12 +78,12 @@ class Clients:
         bias = dict.fromkeys(itertools.islice(self._words.values(), 16), 100)
         messages = [self.message(self._settings["long"])]
         first = self.ask(messages, max_tokens=min(_SHORT_ANSWER, self._settings["tokens"]), logit_bias=bias)
-        messages += [{"role": "assistant", "content": first.text}, self.message(_MESSAGE)]
-        second = self.ask(messages, max_tokens=1, logit_bias=bias)
-        return {
-            f"the first token of a {name} turn, ms": 1e3 * (each.times[0] - each.start)
-            for name, each in (("first", first), ("second", second))
-        }
+        turns = {"a first turn": first}
+        # A template that drops the reasoning rewrites the answer, which must then be read again.
+        for name, answer in ("a second turn", first.text), ("one with a rewritten answer", "." + first.text):
+            later = [{"role": "assistant", "content": answer}, self.message(_MESSAGE)]
+            turns[name] = self.ask(messages + later, max_tokens=1, logit_bias=bias)
+        return {f"the first token of {name}, ms": 1e3 * (each.times[0] - each.start) for name, each in turns.items()}
 
     def pause(self) -> dict[str, float]:
         with ThreadPoolExecutor(1) as pool:

@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> None:
     results = {}
     for figure, value in measure_serving(model, tokenizer, sizes):
         results[figure] = value
-        print(f"{figure:46}{value:10.2f}", flush=True)
+        print(f"{figure:52}{value:10.2f}", flush=True)
         if arguments.json:
             arguments.json.write_text(json.dumps({"setup": setup, "results": results}, indent=1) + "\n")
 

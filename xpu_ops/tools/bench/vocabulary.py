@@ -1,4 +1,4 @@
-"""A made-up tokenizer for a random model: byte-level BPE, with word pieces about as long as English ones."""
+"""A made-up tokenizer for a random model: byte-level BPE, with word pieces of up to 12 letters."""
 
 import itertools
 import random
@@ -7,7 +7,8 @@ from typing import Any
 
 _SPECIAL = ("<|im_start|>", "<|im_end|>")
 _TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant"
+    "{{ '\\n' }}"
 )
 _SPACE, _LONGEST = "\u0120", 12  # as byte-level BPE writes a space
 
