@@ -143,7 +143,9 @@ class Scheduler:
         try:
             logits = self.runner.read(run.slot, run.tokens[past:end], past, scores, solo.observer if solo else None)
         except Exception as error:
-            if is_out_of_memory(error) and end - past > 1 and not solo:
+            # Only a forward is sure to have left the state as it was.
+            is_intact = not solo and (scores or not self.runner.rule.takes(end - past, past))
+            if is_intact and is_out_of_memory(error) and end - past > 1:
                 run.chunk = (end - past) // 2
             else:
                 self._fail(run, error)
