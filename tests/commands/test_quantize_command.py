@@ -148,6 +148,13 @@ def test_it_overwrites_only_what_it_wrote(command, checkpoint, adapter, tmp_path
     assert (contents(checkpoint), contents(tmp_path)) == before
 
 
+def test_floats_that_were_saved_over_an_output_are_kept(command, checkpoint, tmp_path):
+    assert command("quantize", checkpoint, "--bits=4", "--output", tmp_path)[0] == 0
+    weights = (save_checkpoint(tmp_path) / "model.safetensors").read_bytes()
+    status, _, error = command("quantize", tmp_path, "--bits=4", "--output", tmp_path)
+    assert status == 1 and "did not write" in error and (tmp_path / "model.safetensors").read_bytes() == weights
+
+
 def test_it_runs_again_after_a_kill(command, checkpoint, tmp_path):
     """A copy of the folder at each step is what a kill there would leave."""
     output, copies = tmp_path / "out", []

@@ -17,11 +17,12 @@ import xpu_ops
 from tests.hf.tiny import tiny_model
 from tests.server.families import byte_tokenizer, needs_parser
 from tests.server.hosts import NAME, Scripted, client_for, hosted, wait_until
-from xpu_ops.decode.picker import Picker
 from xpu_ops.engine.jobs import Job
 from xpu_ops.engine.runner import Runner
 from xpu_ops.engine.sizing import Wishes
+from xpu_ops.hf.serving.in_turn import InTurn
 from xpu_ops.hf.serving.service import Service
+from xpu_ops.runtime import devices
 from xpu_ops.server import app, encoding, transport
 from xpu_ops.server.encoding import Encoder
 from xpu_ops.server.exchange import Exchange
@@ -69,6 +70,7 @@ def settings(**values):
 
 
 _TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}]}
+_F = {"type": "function", "name": "f"}
 _IMAGE = {"type": "image_url", "image_url": {"url": "file:///no/such.png"}}
 BAD = [
     (CHAT, {}, "messages"),
@@ -114,6 +116,7 @@ BAD = [
     (COMPLETIONS, {"prompt": "a" * 3_000_000}, "the prompt has more"),
     (CHAT, {"messages": [{"role": "user", "content": "x" * 3_000_000}]}, "the prompt has more"),
     (RESPONSES, {"input": "a", "tools": [{"type": "custom", "name": "f"}]}, "custom"),
+    (RESPONSES, {"input": "a", "tools": [_F, {"type": "namespace", "name": "n", "tools": [_F]}]}, "namespaces"),
     (RESPONSES, {"input": 3}, "input"),
     (RESPONSES, {"input": [{"type": "item_reference"}]}, "input[0].type"),
     (RESPONSES, {"input": "Hi", "previous_response_id": "resp_1"}, "previous_response_id"),
@@ -204,12 +207,14 @@ def test_requests_that_have_left_take_no_place_in_the_queue_of_generate(server):
     wait_until(lambda: not len(server.service))
 
 
-def test_health_tells_of_a_device_that_is_lost(device):
-    with service_of(device, 16) as service, hosted(service, tokenizer()) as server:
+@pytest.mark.parametrize("activation", ["silu", "mish"])
+def test_health_tells_of_a_device_that_is_lost(activation, device):
+    with service_of(device, 16, hidden_act=activation) as service, hosted(service, tokenizer()) as server:
         for is_usable in True, False:
             with (
                 mock.patch.object(Runner, "step", side_effect=RuntimeError("lost")),
-                mock.patch.object(Picker, "is_usable", return_value=is_usable),
+                mock.patch.object(InTurn, "_run", side_effect=RuntimeError("lost")),
+                mock.patch.object(devices, "is_lost", return_value=not is_usable),
             ):
                 assert post(server, CHAT, HI).status_code == 500
                 wait_until(lambda: not len(service) and service.is_healthy == is_usable)  # noqa: B023

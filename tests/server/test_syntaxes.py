@@ -209,6 +209,24 @@ def wander(family, seed, **fields):
     raise AssertionError(parts)
 
 
+@pytest.mark.parametrize("family", ["qwen3.5", "gemma4"])
+def test_unions_in_a_strict_tool(family):
+    unit = {"type": ["string", "null"], "enum": ["C", "F"]}
+    day = {"anyOf": [{"type": "string", "pattern": "^[0-9]$"}, {"type": "string", "enum": ["now"]}]}
+    schema = {"properties": {"day": day, "unit": unit}, "anyOf": [{"required": ["day"]}, {"required": ["unit"]}]}
+    tools = [{"function": {"name": "f", "parameters": schema, "strict": True}}]
+    parts = [part for seed in range(12) for part in wander(family, seed, tools=tools, tool_choice="required")]
+    calls = [json.loads(part.arguments) for part in parts if isinstance(part, ToolCall)]
+    assert all(call and set(call.values()) <= {*"CF0123456789", "now"} for call in calls)
+    assert any("day" not in call for call in calls)
+
+
+@pytest.mark.parametrize("family", ["llama3"], scope="module")
+def test_json_that_names_no_tool_is_text_under_a_grammar(family, server):
+    server.service.text = '{"type": "object"}'
+    assert ask(server, tool_choice="none")[0][1] == server.service.text
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_whatever_the_grammar_allows_is_what_was_asked_for(family, seed):
     named = {"type": "function", "function": {"name": "edit"}}
@@ -234,6 +252,22 @@ def test_whatever_the_grammar_allows_is_what_was_asked_for(family, seed):
         ("qwen3", 'Let me see.\n\n<tool_call>\n{"name": "look-around"}\n</tool_call>\n', "Let me see."),
         ("qwen3", '<tool_call>{"name": "look-around", "arguments": "{}", "x": "</tool_call>"}</tool_call>', ""),
         ("qwen3.5", "<think>So.\n<tool_call>\n<function=look-around>\n</function>\n</tool_call>", ""),
+        (
+            "qwen3",
+            'I use <tool_call></tool_call>.<tool_call>{"name": "look-around"}</tool_call>',
+            "I use <tool_call></tool_call>.",
+        ),
+        (
+            "qwen3",
+            '<tool_call>{"a</tool_call><tool_call>{"name": "look-around"}</tool_call>',
+            '<tool_call>{"a</tool_call>',
+        ),
+        (
+            "qwen3.5",
+            "<think><tool_call><function=edit></function></tool_call> No.</think>"
+            "<tool_call><function=look-around></function></tool_call>",
+            "",
+        ),
         ("mistral-nemo", '[TOOL_CALLS][{"name": "look-around", "arguments": {}}] Wait.', "Wait."),
         ("granite3", '<think>So.</think><response>Yes.</response><|tool_call|>[{"name": "look-around"}]', "Yes."),
     ],
@@ -248,6 +282,10 @@ def test_other_ways_in_which_models_call(family, text, content):
         ("llama3", '{"name": "Ada", "parameters": {}}'),
         ("qwen3", 'So <tool_call>\n{"name": "edit", "arguments": {]\n</tool_call> it is. '),
         ("qwen3", "<tool_call>[1]</tool_call>"),
+        ("qwen3", '<tool_call>{"name": "edit", "arguments": {"text": "x = {"}} y"}}</tool_call>'),
+        ("qwen3", '<tool_call>{"name": "edit"}, "arguments": {"count": 1}}</tool_call>'),
+        ("qwen3", '<tool_call>{"name": "edit", "arguments": {"count": 1e999}}</tool_call>'),
+        ("mistral", '[TOOL_CALLS]edit[ARGS]{"text": "x = {"} y"}'),
         ("granite3", "Use <response>ok</response> as the body."),
         ("qwen3.5", "<tool_call>\n<function=edit>\n<parameter=text\n</function>\n</tool_call>"),
     ],
@@ -340,6 +378,7 @@ def test_reasoning_effort(family, effort, shown):
         ({"type": ["string", "null"]}, "None", None),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "true", "true"),
         ({"type": "string", "minLength": 1}, '"use strict"', '"use strict"'),
+        ({"type": "string", "enum": ["C"]}, '"C"', "C"),
         ({"enum": ["42", "43"]}, "42", "42"),
         ({"allOf": [{"type": "string"}]}, "42", "42"),
         ({"anyOf": [{"$ref": "#/properties/x"}] * 2000}, "1", 1),

@@ -147,12 +147,15 @@ def test_it_holds_one_matrix_in_floats_at_a_time(tmp_path):
 
 
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_added_tokens(is_tied, device, tmp_path):
+@pytest.mark.parametrize("way", [{"modules_to_save": TABLES}, {"trainable_token_indices": [128, 132]}], ids=str)
+def test_added_tokens(is_tied, way, device, tmp_path):
     tiny_model("llama", tie_word_embeddings=is_tied).save_pretrained(tmp_path / "base")
     model = stock(tmp_path / "base")
     model.resize_token_embeddings(model.config.vocab_size + 5)
     ids = tokens().index_fill(1, torch.tensor(2), model.config.vocab_size - 1)
-    expected = adapt(model, tmp_path / "adapter", modules_to_save=TABLES)(ids).logits
+    expected = adapt(model, tmp_path / "adapter", **way)(ids).logits
+    with pytest.raises(ValueError, match="133 tokens, and its base 128: pass merge=True"):
+        xpu_ops.load(tmp_path / "adapter", device=device)
     merged = xpu_ops.load(tmp_path / "adapter", merge=True, device=device)
     torch.testing.assert_close(merged(ids.to(device)).logits.cpu(), expected, rtol=1e-4, atol=1e-4)
     rounded = xpu_ops.load(tmp_path / "adapter", bits=4, merge=True, device=device)

@@ -165,13 +165,6 @@ class Picker:
             self._on_host.mark(None)
         return None
 
-    def is_usable(self) -> bool:
-        """Whether the device still answers."""
-        try:
-            return bool(self.tokens.tolist())
-        except RuntimeError:
-            return False
-
     def read(self) -> tuple[list[int], list[Odds]]:
         """Waits for the last choice alone. A row whose logits are not finite has -1. Odds are for all rows or none."""
         tokens = self._on_host.read()

@@ -56,6 +56,9 @@ class Job:
 class Backend(Protocol):
     """Runs jobs. One thread calls it."""
 
+    is_lost: bool
+    """Whether the device has failed for good."""
+
     def __len__(self) -> int:
         """The jobs that have not ended."""
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..decode.picker import Odds, Pick, Picker, odds_of
 from ..decode.state import room_after
-from ..runtime.devices import is_out_of_memory
+from ..runtime import devices
 from .jobs import Job, Update
 from .prefixes import Passage, Prefixes, shared_length
 from .runner import Runner
@@ -60,7 +60,6 @@ class Scheduler:
         self._solo: Solo | None = None
         self._is_oldests_turn = False
         self.is_lost = False
-        """Whether the device has failed for good."""
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._running)
@@ -83,7 +82,7 @@ class Scheduler:
             for run in list(self._running) or [self._waiting.popleft() for _ in range(bool(self._waiting))]:
                 self._fail(run, error)
             self.prefixes.passages.clear()
-            self.is_lost = not self._picker.is_usable()
+            self.is_lost = devices.is_lost(self._picker.tokens.device)
 
     def _drop_cancelled(self) -> None:
         if any(run.job.is_cancelled for run in self._waiting):
@@ -145,7 +144,7 @@ class Scheduler:
         except Exception as error:
             # Only a forward is sure to have left the state as it was.
             is_intact = not solo and (scores or not self.runner.rule.takes(end - past, past))
-            if is_intact and is_out_of_memory(error) and end - past > 1:
+            if is_intact and devices.is_out_of_memory(error) and end - past > 1:
                 run.chunk = (end - past) // 2
             else:
                 self._fail(run, error)

@@ -93,6 +93,15 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(s in str(error) for s in _OUT_OF_MEMORY)
 
 
+def is_lost(where: torch.device) -> bool:
+    """Whether a GPU has failed for good. It waits for all that is queued there."""
+    try:
+        torch.get_device_module(where).synchronize(where)
+    except RuntimeError:
+        return True
+    return False
+
+
 def best_device() -> torch.device:
     return torch.device("xpu" if torch.xpu.is_available() else "cuda" if torch.cuda.is_available() else "cpu")
 

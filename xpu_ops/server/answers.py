@@ -43,6 +43,7 @@ class Answer:
         self._expected, self._stops = expected, StopStrings(expected.stops)
         self._parser: Any = template and _parser_for(template, prompt, expected)
         self._syntax = template.syntax if template else None
+        self._template, self._thought = template, list[str]()
         self._parts: list[Part] = []
         self._body = ""  # of the call that is being written
         self._last = ""  # characters, which tell whether the end of the answer has closed that
@@ -64,14 +65,30 @@ class Answer:
         parts, self._parts = self._parts, []
         return parts
 
-    def end(self) -> list[Part]:
+    def end(self, is_cut: bool = False) -> list[Part]:
         if self._parser is not None and not self.is_over:
+            never_closed = self.is_reasoning
             self._parse(None)
+            if never_closed and not is_cut:
+                self._call_from_thought()
         if rest := self._stops.flush():
             self._emit(CONTENT, rest)
         if self._spaces[CONTENT] and not self.calls:
             self._parts.append((CONTENT, self._spaces[CONTENT]))
         return self._parts
+
+    def _call_from_thought(self) -> None:
+        """A model may end its reasoning with calls, and forget the closing tag. Earlier ones are only musings."""
+        syntax, text = self._syntax, ""
+        if syntax and syntax.closes and self._expected.tools and not self._expected.has_grammar:
+            for call in reversed("".join(self._thought).split(syntax.trigger)[1:]):
+                if not call.rstrip().endswith(syntax.closes):
+                    break
+                text = syntax.trigger + call + text
+        if text:
+            rest = Answer(self._expected, self._template)
+            self._parts += [part for part in (*rest.add(text), *rest.end()) if isinstance(part, ToolCall)]
+            self.calls += rest.calls
 
     def _parse(self, text: str | None) -> None:
         self._last = (self._last + (text or ""))[-32:]
@@ -112,7 +129,7 @@ class Answer:
             self._parts.append(call)
             self.calls += 1
         self._spaces[CONTENT], self._strips[CONTENT] = "", True
-        self._write(CONTENT, rest.strip().removeprefix("</tool_call>"))
+        self._write(CONTENT, rest)
 
     def _read(self, syntax: Syntax, value: dict[str, Any], text: str) -> tuple[list[Any], str]:
         """What may be calls, and any text after them."""
@@ -122,6 +139,9 @@ class Answer:
             arguments = typed(body, self._expected.tools.get(name or ""), self._expected.has_grammar)
             return [{"name": name, "arguments": arguments}] if is_whole else [], ""
         values, rest = json_values(gemma_as_json(body) if syntax.arguments == "gemma" else body)
+        rest = rest.lstrip("}]; \t\n").removeprefix("</tool_call>").strip()
+        if rest and (syntax.closes or '"' in rest or "}" in rest):  # a stray quote has ended the JSON early
+            return [], ""
         return values if name is None else [{"name": name, "arguments": each} for each in values], rest
 
     def _call_of(self, found: Any) -> ToolCall | None:
@@ -132,13 +152,19 @@ class Answer:
         is_bare = self._syntax is not None and self._syntax.is_bare
         arguments = found.get("arguments", found.get("parameters", None if is_bare else {}))
         if isinstance(arguments, str):
-            arguments = next(iter(json_values(arguments)[0]), None)
+            values, rest = json_values(arguments)
+            arguments = values[0] if len(values) == 1 and not rest.strip() else None
         if not isinstance(arguments, dict) or (is_bare and name not in self._expected.tools):
             return None
-        text = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
+        try:
+            text = json.dumps(arguments, ensure_ascii=False, allow_nan=False).encode(errors="backslashreplace").decode()
+        except ValueError:  # a number past a float's range
+            return None
         return ToolCall(f"call_{secrets.token_hex(12)}", name, text)
 
     def _write(self, field: str, text: str) -> None:
+        if field == REASONING:
+            self._thought.append(text)
         if self._strips[field]:
             text = text.lstrip()
             self._strips[field] = not text
@@ -169,5 +195,5 @@ def _parser_for(template: ChatTemplate, prompt: str, expected: Expected) -> Any:
         return tokenizer.get_response_parser(prefix=prompt, tools=tools)
     if not (expected.tools or template.thinks):
         return None
-    fields = syntax.response_template(bool(expected.tools), template.thinks, expected.has_grammar)
+    fields = syntax.response_template(bool(expected.tools), template.thinks)
     return tokenizer.get_response_parser(fields, prefix=syntax.thinking[0] if is_thinking(template, prompt) else "")

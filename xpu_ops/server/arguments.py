@@ -39,8 +39,11 @@ def _alternatives(schema: Any, root: Any, depth: int) -> Iterator[dict[str, Any]
     elif isinstance(whole := schema.get("allOf"), list) and len(whole) == 1:
         parts = whole
     types, values = schema.get("type"), [schema["const"]] if "const" in schema else schema.get("enum")
-    if types is None and isinstance(values, list):
-        types = list(dict.fromkeys(_TYPES[type(value)] for value in values))
+    if isinstance(values, list) and not isinstance(types, str):
+        listed = dict.fromkeys(_TYPES[type(value)] for value in values)
+        types = [
+            x for x in listed if not isinstance(types, list) or x in types or (x == "integer" and "number" in types)
+        ]
     if isinstance(parts, list) and parts:
         own = {name: value for name, value in schema.items() if name not in ("anyOf", "oneOf", "allOf", "$ref")}
         for part in parts:
@@ -81,11 +84,17 @@ def _value(text: str, schemas: list[dict[str, Any]], has_grammar: bool) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(_PYTHONS.get(text.strip(), text), parse_constant=int)  # `int` refuses NaN and Infinity
         if isinstance(value, str):
-            return value if has_grammar and all(map(needs_quotes, schemas)) else text
+            return text if any(_takes_as_written(text, schema, has_grammar) for schema in schemas) else value
         kind = _TYPES[type(value)]
         if "string" not in types or kind in types or (kind == "integer" and "number" in types):
             return value
     return text
+
+
+def _takes_as_written(text: str, schema: dict[str, Any], has_grammar: bool) -> bool:
+    if strings := strings_of(schema):
+        return text in strings
+    return schema.get("type", "string") == "string" and not (has_grammar and needs_quotes(schema))
 
 
 def gemma_as_json(text: str) -> str:

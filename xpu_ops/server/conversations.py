@@ -22,12 +22,7 @@ def chat_exchange(served: Served, fields: ChatFields, field: str = "messages") -
 
     allowed, grammar = _allowed(fields), None
     is_strict = any(schema.is_strict for schema in allowed.tools.values())
-    if (
-        allowed.json
-        or not allowed.text
-        or is_strict
-        or len(allowed.tools) < len({x.function.name for x in fields.tools})
-    ):
+    if allowed.json or not allowed.text or is_strict or len(allowed.tools) < len(allowed.offered):
         has_thought = prompt.text.rstrip().endswith(template.syntax.thinking[1]) and not template.syntax.answer
         may_think = template.thinks and not has_thought and hasattr(served.tokenizer, "get_response_parser")
         thinking = "open" if is_thinking(template, prompt.text) else "optional" if may_think else "off"
@@ -55,7 +50,7 @@ def _message(fields: MessageFields) -> Message:
 
 def _allowed(fields: ChatFields) -> Allowed:
     tools = {tool.function.name: Schema(tool.function.parameters, tool.function.strict) for tool in fields.tools}
-    mode, has_one_call = fields.tool_choice, not fields.parallel_tool_calls
+    mode, has_one_call, offered = fields.tool_choice, not fields.parallel_tool_calls, tuple(tools)
     if isinstance(mode, dict):
         subset = mode.get("allowed_tools", mode) if mode.get("type") == "allowed_tools" else None
         has_one_call |= subset is None
@@ -69,7 +64,7 @@ def _allowed(fields: ChatFields) -> Allowed:
     if mode == "required" and not tools:
         raise RequestError("tool_choice", "a call is required, and there are no tools")
     schema = None if mode == "required" else schema_of(fields.response_format)
-    return Allowed(mode != "required", schema, {} if mode == "none" else tools, has_one_call)
+    return Allowed(mode != "required", schema, {} if mode == "none" else tools, has_one_call, offered)
 
 
 def _name_in(choice: Any) -> str:

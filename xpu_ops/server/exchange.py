@@ -116,5 +116,5 @@ class Exchange:
         if answer.is_over:
             job.is_cancelled, finish = True, "stop"
         if finish:
-            parts += answer.end()
+            parts += answer.end(finish == "length")
         return Piece(choice, parts, scored, "tool_calls" if finish == "stop" and answer.calls else finish)

@@ -29,6 +29,8 @@ class Allowed(NamedTuple):
     json: Schema | None = None
     tools: Mapping[str, Schema] = {}
     has_one_call: bool = False
+    offered: tuple[str, ...] = ()
+    """The names of all the tools that the model has been shown."""
 
 
 class Lark:
@@ -48,7 +50,10 @@ class Lark:
             choices.append(f"{space} ({kind}{self._literal(syntax.answer)}) {self.json(allowed.json)}")
         elif allowed.text:
             spelt = [f"(?s:.*){_pattern(trigger)}" for trigger, _ in forms if not self._starts_special(trigger)]
-            banned = [] if syntax.answer else [rf"\s*{BARE_CALL}"] if syntax.is_bare else spelt
+            bare = [rf'\s*{BARE_CALL}(?s:.*)"{_pattern(name)}"' for name in allowed.offered]
+            # llguidance's lexer is greedy, and would take a call for text as long as it could be text.
+            bare += [_pattern(trigger) for trigger, _ in forms if allowed.tools]
+            banned = [] if syntax.answer else bare if syntax.is_bare else spelt
             plain = self._rule(f"TEXT & ~/(?:{'|'.join(banned)})(?s:.*)/", "PLAIN") if banned else "TEXT"
             choices.append(f"{self._literal(syntax.answer)} {plain}")
         arguments = {name: self._arguments(syntax, schema) for name, schema in allowed.tools.items()}
@@ -81,7 +86,8 @@ class Lark:
             root = {"additionalProperties": False} | root
         if syntax.arguments == "json" or (syntax.arguments == "gemma" and not properties_of(root)):
             return self.json(schema._replace(value=root))
-        return self._members(schema._replace(value=alternatives(root, root)[0]), root, syntax.arguments == "xml", 0)
+        forms = (schema._replace(value=form) for form in alternatives(root, root))
+        return self._rule(" | ".join(self._members(form, root, syntax.arguments == "xml", 0) for form in forms))
 
     def _members(self, schema: Schema, root: Any, is_xml: bool, depth: int) -> str:
         """In the order in which the template shows them. `first` has none before it, and `rest` has some."""

@@ -32,6 +32,8 @@ class ResponseWriter:
     def __init__(self, served: Served, body: bytes) -> None:
         fields = read_body(ResponseFields, body)
         functions = list(_functions(fields.tools, "tools"))
+        if len({function.name for function, _ in functions}) < len({(x.name, space) for x, space in functions}):
+            raise RequestError("tools", "expected functions whose names differ, also across namespaces")
         self._namespaces = {function.name: {"namespace": space} for function, space in functions if space}
         chat = _as_chat(fields, [function for function, _ in functions])
         self.exchange, self.streams = chat_exchange(served, chat, "input"), fields.stream

@@ -63,18 +63,17 @@ class Syntax(NamedTuple):
         parts = self.trigger, self.call, self.answer, *self.thinking, *self.tokens
         return any(token in part for part in parts)
 
-    def response_template(self, reads_calls: bool, thinks: bool, has_grammar: bool) -> dict[str, Any]:
+    def response_template(self, reads_calls: bool, thinks: bool) -> dict[str, Any]:
         fields: dict[str, Any] = {} if self.answer else {"content": _TEXT}
         if thinks:  # only at the start: a later tag is part of the text, as in an answer about such tags
             start = "" if self.answer else r"\A\s*"
-            end = {"close": "<|end|>" if self.answer else self.thinking[1]}
-            if reads_calls and self.arguments == "xml" and not has_grammar:  # these models may forget the closing tag
-                end = {"close_pattern": rf"{re.escape(self.thinking[1])}|(?=<tool_call>\s*<function=)"}
-            fields["thinking"] = _TEXT | {"open_pattern": start + re.escape(self.thinking[0]), **end}
+            opening, closing = start + re.escape(self.thinking[0]), "<|end|>" if self.answer else self.thinking[1]
+            fields["thinking"] = _TEXT | {"open_pattern": opening, "close": closing}
         if reads_calls:
             end = {"close": self.closes} if self.closes else {}
             if self.closes and self.arguments == "json" and not self.answer:  # a string in the call may hold the tag
-                end = {"close_pattern": rf"(?<=[}}\]]\s*){re.escape(self.closes)}"}
+                tag = re.escape(self.closes)
+                end = {"close_pattern": rf"(?<=[}}\]]\s*){tag}|{tag}(?=\s*{re.escape(self.trigger)})"}
             if not self.closes and self.between == self.trigger:
                 end = {"close_pattern": f"(?={re.escape(self.trigger)})"}
             named = {"name": "{name}"} if "<name>" in self.opens else {}
@@ -88,7 +87,7 @@ HERMES = Syntax(
     trigger="<tool_call>",
     call=f"\n{_JSON_CALL}\n</tool_call>",
     between="\n<tool_call>",
-    opens="<tool_call>",
+    opens=r"<tool_call>(?=\s*[{\[])",
     closes="</tool_call>",
 )
 _LISTED = HERMES._replace(lead="[", call=_JSON_CALL, between=", ", closing="]", closes=None)

@@ -30,6 +30,7 @@ from .merging import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     check_mergeable,
+    check_vocabulary,
     low_bit_base,
     plan_merge,
     read_adapter,
@@ -287,8 +288,10 @@ def _load_with_adapter(
     allows_pickles = options.get("use_safetensors") is False
     if not allows_pickles:
         source.require(ADAPTER_WEIGHTS)
+    tensors = read_adapter(source, allows_pickles)
     if recipe and adapter.get("modules_to_save"):
-        recipe = replace(recipe, replaced=saved_modules(read_adapter(source, allows_pickles)))
+        recipe = replace(recipe, replaced=saved_modules(tensors))
     model = _load(_base_of(source, adapter, options), recipe, device, dtype, options)
+    check_vocabulary(source, tensors, model)
     model.load_adapter(source.name, adapter_kwargs=dict(source.options))
     return model

@@ -114,9 +114,24 @@ def plan_merge(
     return skeleton, changes
 
 
+def check_vocabulary(source: Repository, tensors: Checkpoint, model: Any) -> None:
+    """For an adapter that is to run unmerged."""
+    table = model.get_input_embeddings()
+    name = next(f"{name}.weight" for name, module in model.named_modules() if module is table)
+    for key, stored in tensors.items():
+        if _ending(key) == _ending(name) and stored.shape[0] != table.weight.shape[0]:
+            sizes = f"{stored.shape[0]} tokens, and its base {table.weight.shape[0]}"
+            raise refusal(source.name, f"the adapter has a vocabulary of {sizes}: pass merge=True, or --merge")
+
+
+def _unwrapped(key: str) -> str:
+    """The model's own name for a tensor inside one of PEFT's layers."""
+    return key.replace(".token_adapter.base_layer.", ".").replace(".base_layer.", ".")
+
+
 def _ending(name: str) -> list[str]:
     """Where releases of transformers differ, it is in what comes before a layer's own name."""
-    return name.replace(".base_layer.", ".").split(".")[-2:]
+    return _unwrapped(name).split(".")[-2:]
 
 
 def _blank(shape: torch.Size, device: torch.device) -> Tensor:
@@ -135,7 +150,7 @@ def _changes(source: Repository, tensors: Checkpoint, skeleton: Any) -> Changes:
     state = {
         key: _finite(key, stored)
         for key, stored in tensors.items()
-        if key.replace(".base_layer.", ".") not in changes and ".matrix." not in key
+        if _unwrapped(key) not in changes and ".matrix." not in key
     }
     twin = _hollow(skeleton)
     names = {module: name for name, module in twin.named_modules()}
@@ -147,7 +162,9 @@ def _changes(source: Repository, tensors: Checkpoint, skeleton: Any) -> Changes:
         outcome = peft.set_peft_model_state_dict(twin, state, _NAME)
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
         raise _cannot(source, f"it does not fit its base: {' '.join(str(error).split())[:400]}") from error
-    if unused := outcome.unexpected_keys:
+    # After a resize, PEFT saves a tied head's trained tokens a second time.
+    tied = tuple(f"{place}." for place, layer in twin.named_modules() if getattr(layer, "tied_adapter", None))
+    if unused := [key for key in outcome.unexpected_keys if not key.startswith(tied)]:
         raise _cannot(source, f"a {type(skeleton).__name__} has no place for its tensor {unused[0]}")
     # PEFT saves a low-bit layer's codes, beside an adapter on a table and for a module to save.
     frozen = [key.removesuffix(".matrix.codes") for key in tensors if key.endswith(".matrix.codes")]
@@ -205,7 +222,7 @@ def _whole_tensors(tensors: Checkpoint, skeleton: Any) -> Changes:
     """Those that replace one of the model's, such as trained biases."""
     own, direct, through_ties = skeleton.state_dict(keep_vars=True), Changes(), Changes()
     for key, stored in tensors.items():
-        if (name := key.replace(".base_layer.", ".")) not in own:
+        if (name := _unwrapped(key)) not in own:
             continue
         if own[name].shape != stored.shape:
             raise refusal(name, f"the adapter's has the shape {list(stored.shape)}, not {list(own[name].shape)}")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...decode.picker import Odds, Tally, odds_of
 from ...engine.jobs import Job, Update
+from ...runtime import devices
 from ..decoding.criteria import HostCriterion
 from ..decoding.loop import HostStreamer
 from .kept_cache import KeptCache
@@ -20,7 +21,7 @@ class InTurn:
     def __init__(self, model: Any, keeps_cache: bool) -> None:
         self._model, self._kept = model, KeptCache(model) if keeps_cache else None
         self._waiting: list[Job] = []
-        self._is_busy = False
+        self._is_busy = self.is_lost = False
 
     def __len__(self) -> int:
         return self._is_busy + sum(not job.is_cancelled for job in self._waiting)
@@ -34,7 +35,7 @@ class InTurn:
             try:
                 last = Update(finish="" if job.is_cancelled else self._run(job))
             except Exception as error:
-                last = Update(error=error)
+                last, self.is_lost = Update(error=error), devices.is_lost(self._model.device)
             self._is_busy = False
             if not job.is_cancelled:
                 job.listener(last)

@@ -57,8 +57,7 @@ class Service:
 
     @property
     def is_healthy(self) -> bool:
-        is_lost = self.scheduler is not None and self.scheduler.is_lost
-        return not is_lost and all(worker.thread.is_alive() for worker in self._workers)
+        return all(worker.thread.is_alive() and not worker.backend.is_lost for worker in self._workers)
 
     def submit(self, job: Job) -> None:
         """Raises `Closed`. The caller has checked the job's ids and its length."""

@@ -59,7 +59,9 @@ def _checked_output(name: str) -> tuple[Path, list[str]]:
     if (output / ADAPTER_CONFIG).exists():
         raise ValueError(f"--output: {output} holds an adapter: give the model a folder of its own")
     markers = [*output.glob(_MARKER), *output.glob(f"{STAGING_PREFIX}*/new/*/{_MARKER}")]  # or of a killed run
-    if not markers and any(not path.name.startswith(STAGING_PREFIX) for path in output.glob("*")):
+    config = Repository(str(output), {}).read_json("config.json") if markers else None
+    is_own = markers and (config is None or "quantization_config" in config)  # floats may have been saved over it
+    if not is_own and any(not path.name.startswith(STAGING_PREFIX) for path in output.glob("*")):
         raise ValueError(f"--output: {output} holds files that this command did not write: choose a new folder")
     lists = [(Repository(str(path.parent), {}).read_json(_MARKER) or {}).get("files") for path in markers]
     present = [str(path.relative_to(output)) for path in output.rglob("*") if path.is_file()]
