@@ -10,6 +10,7 @@ from tests.dry_run import kernels_calls, recurrent_calls, weights_calls
 from tests.dry_run.weights_calls import CODINGS, coded
 from tests.support import CPU, FLOATS
 from xpu_ops.decode.fuse.records import Afterwards, RowNorm
+from xpu_ops.decode.picker import Pick, Picker
 from xpu_ops.decode.sampler import Progress, Rules, Sampler
 from xpu_ops.ops.attention import KvCache, Projections, Scoring, partials_shape
 from xpu_ops.ops.low_bit import low_bit_embedding
@@ -120,6 +121,8 @@ def sample():
         sampler = Sampler(torch.zeros(2, dtype=torch.int64), torch.zeros(2, dtype=torch.int32), 1000)
         sampler.begin(Rules(draws=draws), torch.zeros(2, 1, dtype=torch.int64))
         sampler.choose(torch.ones(2, 1000, dtype=dtype), 1, Progress(1), None)
+        picks = [Pick(0, Rules(draws=draws, seed=1), 1, mask=bytes(128)), None]
+        Picker(2, 0, 1000, CPU).pick(torch.ones(2, 1000, dtype=dtype), picks)
 
 
 def everything(device):

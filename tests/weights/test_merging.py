@@ -149,6 +149,7 @@ def test_it_holds_one_matrix_in_floats_at_a_time(tmp_path):
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize("way", [{"modules_to_save": TABLES}, {"trainable_token_indices": [128, 132]}], ids=str)
 def test_added_tokens(is_tied, way, device, tmp_path):
+    warnings.filterwarnings("ignore", ".*its trained tokens go into the tied")
     tiny_model("llama", tie_word_embeddings=is_tied).save_pretrained(tmp_path / "base")
     model = stock(tmp_path / "base")
     model.resize_token_embeddings(model.config.vocab_size + 5)
