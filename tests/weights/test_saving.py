@@ -203,9 +203,10 @@ def test_saves_at_the_same_time_leave_one_whole_model(device, tmp_path):
     models = [new_model(device, bits) for bits in (4, 8, 4, 8)]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda model: model.save_pretrained(tmp_path, max_shard_size=SHARDED), models))
-    models[0].save_pretrained(tmp_path, is_main_process=False)
-    loaded = xpu_ops.load(tmp_path, device=device)
-    assert_same_state(loaded, models[loaded.model.layers[0].mlp.up_proj.matrix.bits == 8])
+    for model in models[:2]:
+        model.save_pretrained(tmp_path, is_main_process=False)
+        loaded = xpu_ops.load(tmp_path, device=device)
+        assert_same_state(loaded, models[loaded.model.layers[0].mlp.up_proj.matrix.bits == 8])
     assert not list(tmp_path.glob(".*"))
 
 

@@ -53,6 +53,8 @@ def _save(stock: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: 
     if not layers and _is_one_of_several_processes():  # which may each write their own shards to the one folder
         return stock(model, *args, **kwargs)
     folder, options = _arguments(stock, model, args, kwargs)
+    if layers and not options.get("is_main_process", True):  # transformers 4 would write weights with no configuration
+        return None
     config = saved_config = model.config
     if layers:
         saved_config = copy.deepcopy(config)
