@@ -54,7 +54,7 @@ def test_piped_it_keeps_the_history_and_the_cache(command, checkpoint, device):
     assert len(re.findall(r"\[6 tokens, [\d.]+ tokens/s, the most that --max-new-tokens allows\]", err)) == 3
 
 
-@pytest.mark.parametrize("flags", [[], ["--bits=4", "--temperature=0.8", "--top-p=0.9"]], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--bits=4", "--temperature=0.8", "--top-p=0.9", "--seed=0"]], ids=str)
 def test_every_turn_decodes_on_the_plan(flags, command, tmp_path):
     save_checkpoint(tmp_path, template=REWRITING)
     with mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay) as replay:

@@ -75,12 +75,13 @@ class TestServer:
         assert ask(server, "Hi").choices[0].message.content == expected("Hi")
         assert text_of(ask(server, "Hi", stream=True)) == expected("Hi")
 
-    def test_the_documented_client(self, server, capsys, monkeypatch):
+    def test_the_documented_client(self, server, expected, capsys, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         example = code_blocks(PAGE, "python")[0]
         assert "http://127.0.0.1:8000/v1" in example
+        example = example.replace("stream=True", "stream=True, temperature=0")
         exec(example.replace("http://127.0.0.1:8000/v1", str(server.client.base_url)), {})
-        assert len(capsys.readouterr().out) == 24
+        assert capsys.readouterr().out == expected("What is the capital of France?", 24)
 
     def test_the_other_endpoints(self, server, expected):
         options = {"model": server.name, "temperature": 0}

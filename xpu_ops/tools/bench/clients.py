@@ -62,7 +62,7 @@ class Clients:
                     texts.append(text)
                     times.append(time.perf_counter())
                 tokens = chunk.get("usage", {}).get("completion_tokens", 0)
-            if until():
+            if times and until():
                 break
         connection.close()
         return Timed("".join(texts), tokens, start, times)
